@@ -1,0 +1,1 @@
+"""The data plane of Tandem: routers that speak OpenAI, and workers that speak tokens."""

@@ -1,0 +1,1 @@
+"""OpenAI routes, chat templates and the detokenizer."""

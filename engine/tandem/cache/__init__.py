@@ -1,0 +1,1 @@
+"""Who owns each page, and which prefixes are cached. Pure: no torch, sockets or clock."""

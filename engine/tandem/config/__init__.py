@@ -1,0 +1,1 @@
+"""Settings. The models here generate the CRDs, the flags and the reference docs."""

@@ -1,0 +1,1 @@
+"""The parts that models are made of. Each hides the kernels chosen for the device."""

@@ -1,0 +1,1 @@
+"""Model families, as mathematics only."""

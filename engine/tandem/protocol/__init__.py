@@ -1,0 +1,1 @@
+"""What routers, workers and the operator say to each other."""

@@ -1,0 +1,97 @@
+"""Messages between a router and a worker. Workers speak tokens; the router owns the text.
+
+A request on one worker is a `Submit`, answered in `Output` frames until it ends or is aborted.
+
+A split request is two `Submit`s, sent at once:
+
+1. The prefill worker's has a `lease` and `max_tokens=1`. The lease holds the prompt's pages, growing
+   chunk by chunk, until the reader releases it, the router aborts that id or the router's link closes.
+2. The decode worker's names that lease as its `source`. It fetches the pages that it lacks as they appear.
+3. The router passes the first token on in a `Resume`, and only then does the decode worker generate. So
+   the router alone decides what the stream holds. Whatever could not be fetched is computed.
+
+Fields are encoded by name, so a release can add one that has a default.
+"""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from tandem.protocol.status import Load, Status
+
+
+class Sampling(Struct, frozen=True, omit_defaults=True):
+    """How tokens are drawn. The noise depends only on (seed, choice, position, token id)."""
+
+    seed: int = 0  # 0 <= seed < 2**64
+    choice: int = 0
+    temperature: float = 0.0  # 0 is greedy
+    top_k: int = 0  # 0 is off
+    top_p: float = 1.0
+    min_p: float = 0.0
+    presence_penalty: float = 0.0  # these two count the output only
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0  # counts the prompt too
+
+
+class Source(Struct, frozen=True):
+    """A lease on another worker, and that worker's address as the router reaches it."""
+
+    host: str
+    port: int
+    lease: str
+
+
+class Submit(Struct, tag=True, omit_defaults=True):
+    id: int  # never reused on a link
+    tokens: bytes  # little-endian int32: the prompt, then any output so far
+    prompt_len: int
+    max_tokens: int  # of output in all, counting what `tokens` holds already
+    sampling: Sampling = Sampling()
+    stop_tokens: frozenset[int] = frozenset()  # end tokens included; the one that stops is sent too
+    lease: str | None = None
+    source: Source | None = None
+
+
+class Resume(Struct, tag=True):
+    """Lets a request with a `source` go on."""
+
+    id: int
+    token: int | None  # the first output token, never sent back; None if the prefill worker gave none
+
+
+class Abort(Struct, tag=True):
+    """Ends a request and its lease. It gets no answer, and an unknown id is no error."""
+
+    id: int
+
+
+# "invalid": no worker would take it. "refused": this worker will not, another may.
+Reason = Literal["stop", "length", "invalid", "refused"]
+
+
+class Ended(Struct, array_like=True):
+    id: int
+    reason: Reason
+    detail: str = ""
+
+
+class Output(Struct, tag=True, omit_defaults=True):
+    """All that one step has for one router, to be read in the order of the fields.
+
+    It is also sent, perhaps with `load` alone, when the load changes and at least every `HEARTBEAT_SECONDS`.
+    """
+
+    load: Load
+    # (id, prompt tokens that this worker found in its own cache, prompt tokens that it fetched),
+    # once a request, no later than its first token from this worker
+    reused: list[tuple[int, int, int]] = []
+    ids: list[int] = []
+    tokens: list[int] = []  # tokens[i] is the next token of ids[i]; an id may repeat
+    ended: list[Ended] = []
+
+
+HEARTBEAT_SECONDS = 0.5
+
+ToWorker = Submit | Resume | Abort
+ToRouter = Status | Output

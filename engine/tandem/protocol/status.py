@@ -1,0 +1,45 @@
+"""What a worker says about itself: in frames to routers, and as JSON at `GET /status`."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from tandem.config.engine import Role
+
+State = Literal["starting", "ready", "draining", "dead"]
+
+
+class Load(Struct, omit_defaults=True):
+    """A worker's current numbers. Those under "counters" only grow while it lives."""
+
+    running: int = 0
+    waiting: int = 0
+    waiting_tokens: int = 0  # known tokens that are still to compute, of running requests too
+    pages_in_use: int = 0  # held by a request, a lease or a transfer
+    # counters
+    fetched_tokens: int = 0
+    host_hit_tokens: int = 0
+
+
+class Capacity(Struct, frozen=True):
+    """What a loaded worker can take."""
+
+    fingerprint: str  # equal on workers whose pages are interchangeable
+    max_model_len: int
+    vocab_size: int
+    page_size: int  # tokens
+    pages: int
+    max_running: int
+    step_tokens: int
+
+
+class Status(Struct, tag=True):
+    """The first frame on a link, sent again whenever anything but `load` changes."""
+
+    id: str
+    pid: int
+    role: Role
+    state: State
+    load: Load
+    progress: str = ""  # while starting: what it is doing, in words
+    capacity: Capacity | None = None  # once loaded

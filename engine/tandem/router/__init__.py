@@ -1,0 +1,1 @@
+"""Placement, admission and the life of a stream."""

@@ -1,0 +1,1 @@
+"""One step on the device: inputs, graphs and sampling."""

@@ -1,0 +1,40 @@
+"""One step, as the scheduler hands it to the runner.
+
+Each running request has a row on the device: its known tokens, how many of them are computed, its page
+table and its sampling state. A step carries only what changes in the rows. Steps run in the order in which
+they are launched, so a row may be given to another request in the very next step.
+"""
+
+from dataclasses import dataclass, field
+
+from tandem.protocol.messages import Sampling
+
+
+@dataclass(slots=True)
+class Admission:
+    """Gives a row to a request: a new one, or one that comes back after preemption."""
+
+    row: int
+    tokens: bytes  # every known token, as little-endian int32
+    prompt_len: int
+    computed: int  # tokens whose keys and values are in its pages already; fewer than are known
+    sampling: Sampling
+
+
+@dataclass(slots=True)
+class Step:
+    """Entry i computes `counts[i]` tokens of row `rows[i]`, from position `starts[i]`.
+
+    An entry that reaches the end of its known tokens samples one more. The device appends that token to the
+    row, so the next step can compute it before the host has seen it.
+
+    In each layer every entry writes its pages before any entry attends, so an entry may read pages that an
+    earlier step, or another entry of this one, computes.
+    """
+
+    admissions: list[Admission] = field(default_factory=list)
+    # (row, first index in its page table, page ids), applied after the admissions
+    pages: list[tuple[int, int, list[int]]] = field(default_factory=list)
+    rows: list[int] = field(default_factory=list)
+    starts: list[int] = field(default_factory=list)
+    counts: list[int] = field(default_factory=list)

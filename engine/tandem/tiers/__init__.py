@@ -1,0 +1,1 @@
+"""Moving pages between the device and everything outside it."""

@@ -1,0 +1,1 @@
+"""The process that joins scheduler, runner and tiers."""

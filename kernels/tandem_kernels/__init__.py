@@ -1,0 +1,1 @@
+"""Triton kernels, each beside its plain-torch reference. They know nothing of the engine."""
