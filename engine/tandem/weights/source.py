@@ -1,0 +1,56 @@
+"""From the `model` that a user names to a folder on this machine. Routers use it too: no torch."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from tandem.config.errors import SetupError
+
+TEXT_FILES = ["*.json", "*.jinja", "*.model", "*.tiktoken", "merges.txt", "vocab.txt"]
+WEIGHT_FILES = ["model*.safetensors"]
+# Copies for other runtimes, which some repositories keep in subfolders.
+OTHER_FILES = ["onnx/*", "original/*", "openvino/*", "coreml/*", "runs/*"]
+
+
+def model_folder(model: str, weights: bool) -> Path:
+    """The folder that holds `model`, fetched from the hub if need be. Without `weights`, it may lack them."""
+    folder = Path(model).expanduser()
+    if not folder.is_dir():
+        if folder.is_file():
+            raise SetupError(f"model {model!r} is a file: name the folder that holds it and its config.json")
+        if model.startswith(("/", ".", "~")):
+            raise SetupError(f"model folder {model!r} does not exist")
+        folder = _download(model, TEXT_FILES + WEIGHT_FILES if weights else TEXT_FILES)
+    if not (folder / "config.json").is_file():
+        raise SetupError(
+            f"model {model!r} has no config.json: Tandem reads checkpoints in transformers' format"
+        )
+    return folder
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """The object in one of a checkpoint's JSON files."""
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise SetupError(f"cannot read {path}: {error}") from None
+    if not isinstance(content, dict):
+        raise SetupError(f"cannot read {path}: it holds no JSON object")
+    return content
+
+
+def _download(model: str, files: list[str]) -> Path:
+    from huggingface_hub import errors, snapshot_download
+
+    try:
+        return Path(snapshot_download(model, allow_patterns=files, ignore_patterns=OTHER_FILES))
+    except errors.HFValidationError:
+        problem = "is neither a folder nor a hub id such as Qwen/Qwen3-8B"
+    except errors.GatedRepoError:
+        problem = "is gated: accept its terms on the hub, and set HF_TOKEN"
+    except errors.RepositoryNotFoundError:
+        problem = "was not found, as a folder or on the hub: check the name, or set HF_TOKEN if it is private"
+    except OSError as error:
+        cause = str(error.__cause__ or error).strip().partition("\n")[0]
+        problem = f"was not found as a folder, and could not be fetched from the hub: {cause}"
+    raise SetupError(f"model {model!r} {problem}")
