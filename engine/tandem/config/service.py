@@ -1,0 +1,247 @@
+"""The InferenceService that users write, and the WorkerPool that the operator makes from it.
+
+The API server checks a spec with the CRD generated from these models, and `tandem serve -f` with the models
+themselves. The two must agree, so each check that spans fields has its CEL rule beside it.
+"""
+
+import re
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, ConfigDict, Field, model_validator
+
+from tandem.config.base import Settings
+from tandem.config.engine import EngineSettings, Role
+from tandem.config.router import RouterSettings
+
+GROUP = "serving.tandem.dev"
+VERSION = "v1alpha1"
+API_VERSION = f"{GROUP}/{VERSION}"
+ROLES: tuple[Role, ...] = ("prefill", "decode", "mixed")
+PVC_SCHEME = "pvc://"
+
+_DNS_NAME = r"[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*"
+_CLAIM_PATH = rf"^pvc://{_DNS_NAME}(/.*)?$"
+_MODEL_FORMS = "must be a hub id, pvc://claim/path or a folder"
+_DURATION = r"^([0-9]*[1-9][0-9]*([.][0-9]+)?|0+[.][0-9]*[1-9][0-9]*)(ms|s)$"
+_DURATION_FORM = "must be a time above zero with its unit, such as 500ms or 1.5s"
+
+
+def _rule(cel: str, message: str, field: str | None = None) -> dict[str, Any]:
+    """What a schema needs for the API server to refuse an object that fails `cel`."""
+    rule = {"rule": cel, "message": message} | ({"fieldPath": f".{field}"} if field else {})
+    return {"x-kubernetes-validations": [rule]}
+
+
+def _at_least(field: str, other: str) -> dict[str, Any]:
+    cel = f"!has(self.{field}) || !has(self.{other}) || self.{field} >= self.{other}"
+    return _rule(cel, f"{field} must be at least {other}", field)
+
+
+def _check_model(model: str) -> str:
+    if not model.strip() or ("://" in model and not re.match(_CLAIM_PATH, model)):
+        raise ValueError(_MODEL_FORMS)
+    return model
+
+
+def _check_engine(engine: EngineSettings) -> EngineSettings:
+    if engine.kv_tokens and engine.max_model_len and engine.kv_tokens < engine.max_model_len:
+        raise ValueError("kvTokens must be at least maxModelLen")
+    return engine
+
+
+def _check_duration(text: str) -> str:
+    if not re.match(_DURATION, text):
+        raise ValueError(_DURATION_FORM)
+    return text
+
+
+Name = Annotated[str, Field(max_length=253, pattern=f"^{_DNS_NAME}$")]
+Model = Annotated[
+    str,
+    Field(
+        max_length=1024,
+        json_schema_extra=_rule(
+            f"self.trim() != '' && (!self.contains('://') || self.matches(r'{_CLAIM_PATH}'))", _MODEL_FORMS
+        ),
+    ),
+    AfterValidator(_check_model),
+]
+Duration = Annotated[
+    str,
+    Field(max_length=16, json_schema_extra=_rule(f"self.matches('{_DURATION}')", _DURATION_FORM)),
+    AfterValidator(_check_duration),
+]
+Engine = Annotated[
+    EngineSettings,
+    Field(json_schema_extra=_at_least("kvTokens", "maxModelLen")),
+    AfterValidator(_check_engine),
+]
+
+
+class PoolSpec(Settings):
+    """The workers of one role."""
+
+    model_config = ConfigDict(json_schema_extra=_at_least("maxReplicas", "minReplicas"))
+
+    min_replicas: int = Field(1, ge=0, le=1024, description="Workers that the pool starts with and keeps.")
+    max_replicas: int | None = Field(
+        None, ge=1, le=1024, description="Most workers that the pool can be scaled to. Default: no limit."
+    )
+    engine: Engine = Field(EngineSettings(), description="Settings laid over `spec.engine` for this pool.")
+    pod_template: dict[str, Any] = Field(
+        {}, description="A patch of the pool's pod template. The container is named `worker`."
+    )
+
+    @model_validator(mode="after")
+    def _check_bounds(self) -> Self:
+        if self.max_replicas is not None and self.max_replicas < self.min_replicas:
+            raise ValueError("maxReplicas must be at least minReplicas")
+        return self
+
+
+class RouterSpec(RouterSettings):
+    """The routers: their settings, and how they run as pods."""
+
+    replicas: int = Field(1, ge=1, le=1024, description="Router pods.")
+    pod_template: dict[str, Any] = Field(
+        {}, description="A patch of the routers' pod template. The container is named `router`."
+    )
+
+    def settings(self) -> RouterSettings:
+        """The part that `tandem router` takes as flags."""
+        given = self.model_dump(include=set(RouterSettings.model_fields), exclude_unset=True)
+        return RouterSettings.model_validate(given)
+
+
+class Slo(Settings):
+    """The latency that the service should keep."""
+
+    ttft: Duration | None = Field(None, description="Time to the first token, such as `500ms`.")
+    tpot: Duration | None = Field(None, description="Time for each later token, such as `30ms`.")
+
+
+class Ingress(Settings):
+    """How clients outside the cluster reach the routers."""
+
+    host: Name = Field(description="The host name that clients call.")
+    class_name: Name | None = Field(None, description="The IngressClass. Default: the cluster's.")
+    tls_secret_name: Name | None = Field(
+        None, description="A TLS Secret with the host's certificate. Default: plain HTTP."
+    )
+
+
+class SecretKey(Settings):
+    """One value of a Secret in the service's namespace."""
+
+    name: Name = Field(description="The Secret's name.")
+    key: str = Field("token", max_length=253, pattern=r"^[-._a-zA-Z0-9]+$", description="The value's key.")
+
+
+class ModelCache(Settings):
+    """Where pods keep what they fetch from the hub."""
+
+    claim_name: Name = Field(description="A PersistentVolumeClaim that all the service's pods can write to.")
+
+
+class ServiceSpec(Settings):
+    """One model behind one OpenAI endpoint."""
+
+    model: Model = Field(description="A hub id, `pvc://claim/path`, or a folder that the pods can see.")
+    engine: Engine = Field(EngineSettings(), description="Settings of every worker.")
+    router: RouterSpec = Field(RouterSpec(), description="The routers, which speak the OpenAI API.")
+    prefill: PoolSpec | None = Field(None, description="Workers that compute prompts.")
+    decode: PoolSpec | None = Field(None, description="Workers that fetch a prompt's pages and generate.")
+    mixed: PoolSpec | None = Field(
+        None, description="Workers that do both. With no pool given, the service has one of these."
+    )
+    slo: Slo | None = Field(
+        None, description="Latency targets. They are checked and stored, and do not change a pool's size."
+    )
+    ingress: Ingress | None = Field(None, description="An Ingress for `/v1` and `/health`. Default: none.")
+    hub_token_secret: SecretKey | None = Field(
+        None, description="The Hugging Face token, for gated and private models."
+    )
+    model_cache: ModelCache | None = Field(
+        None, description="A volume that keeps models from the hub. Default: each pod fetches its own copy."
+    )
+
+    def pools(self) -> dict[Role, PoolSpec]:
+        """The service's pools by role. There is always at least one."""
+        given = {role: pool for role in ROLES if (pool := getattr(self, role)) is not None}
+        return given or {"mixed": PoolSpec()}
+
+    def engine_of(self, role: Role) -> EngineSettings:
+        """`engine`, with what the pool of `role` sets laid over it."""
+        override = self.pools()[role].engine.model_dump(exclude_unset=True)
+        return EngineSettings.model_validate(self.engine.model_dump(exclude_unset=True) | override)
+
+
+class Condition(Settings):
+    """One aspect of a service's state, in Kubernetes' usual form."""
+
+    type: str = Field(description="`Ready`, `Progressing` or `Degraded`.")
+    status: Literal["True", "False"] = Field(description="Whether it holds.")
+    reason: str = Field(description="The cause, as one word.")
+    message: str = Field(description="The cause, for people.")
+    observed_generation: int = Field(description="The generation of the spec that this describes.")
+    last_transition_time: str = Field(description="When `status` last changed.")
+
+
+class ServiceStatus(Settings):
+    """What the operator last saw."""
+
+    observed_generation: int | None = Field(None, description="The generation of the spec last acted on.")
+    url: str | None = Field(None, description="Where the service answers. OpenAI clients add `/v1`.")
+    workers: str | None = Field(None, description="Ready and wanted workers, such as `2/3`.")
+    conditions: list[Condition] = Field(
+        [],
+        description="Whether the service answers, is changing, or has a problem.",
+        json_schema_extra={"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["type"]},
+    )
+
+
+class InferenceService(Settings):
+    """A model served behind an OpenAI endpoint."""
+
+    api_version: Literal["serving.tandem.dev/v1alpha1"] = "serving.tandem.dev/v1alpha1"
+    kind: Literal["InferenceService"] = "InferenceService"
+    metadata: dict[str, Any] = Field({})
+    spec: ServiceSpec = Field(description="What to serve, and how.")
+    status: ServiceStatus | None = Field(None, description="Written by the operator.")
+
+
+class WorkerPoolSpec(Settings):
+    """A pool's size. `replicas` is for users to scale; the operator sets the rest."""
+
+    model_config = ConfigDict(
+        json_schema_extra=_rule(
+            "self.replicas >= self.minReplicas"
+            " && (!has(self.maxReplicas) || self.replicas <= self.maxReplicas)",
+            "must lie between the minReplicas and maxReplicas that the InferenceService gives this pool",
+            "replicas",
+        )
+    )
+
+    role: Role = Field(description="What the pool's workers do.")
+    replicas: int = Field(ge=0, le=1024, description="Workers wanted. `kubectl scale` sets it.")
+    min_replicas: int = Field(description="Copied from the service.")
+    max_replicas: int | None = Field(None, description="Copied from the service.")
+
+
+class WorkerPoolStatus(Settings):
+    """A pool's pods, leaving out those that are stopping."""
+
+    replicas: int = Field(description="Workers that exist.")
+    ready_replicas: int = Field(description="Workers that take requests.")
+    updated_replicas: int = Field(description="Workers that run the current spec.")
+    selector: str = Field(description="The label selector of the pool's pods.")
+
+
+class WorkerPool(Settings):
+    """The workers of one role in an InferenceService. The operator makes it; users only scale it."""
+
+    api_version: Literal["serving.tandem.dev/v1alpha1"] = "serving.tandem.dev/v1alpha1"
+    kind: Literal["WorkerPool"] = "WorkerPool"
+    metadata: dict[str, Any] = Field({})
+    spec: WorkerPoolSpec = Field(description="The pool's role and size.")
+    status: WorkerPoolStatus | None = Field(None, description="Written by the operator.")
