@@ -16,3 +16,6 @@ class RouterSettings(Settings):
     split: Literal["auto", "always"] = Field(
         "auto", description="When a prefill worker computes the prompt for a decode worker."
     )
+    worker_wait_seconds: int = Field(
+        60, ge=0, le=86_400, description="How long a request waits for a ready worker before it gets 503."
+    )
