@@ -1,0 +1,72 @@
+"""One generation, as the router remembers it.
+
+A stream holds every token that its reader has been given, and all else that a worker needs to go on from
+there. So it outlives any worker.
+"""
+
+from __future__ import annotations
+
+import struct
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Literal, Protocol
+
+from tandem.protocol.messages import Sampling
+
+if TYPE_CHECKING:
+    from tandem.router.link import Link
+
+# "invalid": no worker would take it. "unavailable": no worker could finish it.
+Outcome = Literal["stop", "length", "aborted", "invalid", "unavailable"]
+
+
+class Reader(Protocol):
+    """Where a stream's tokens go. It is called from a link's callback, and must not block."""
+
+    def read(self, token: int, last: bool) -> bool:
+        """Take the next token, which is never a stop token. Return True to end the stream there."""
+
+    def ended(self) -> None:
+        """The stream has its outcome. Called once."""
+
+
+def pack(tokens: list[int]) -> bytes:
+    """Token ids as the wire has them. Raises struct.error for one that is no int32."""
+    return struct.pack(f"<{len(tokens)}i", *tokens)
+
+
+@dataclass(slots=True, eq=False)
+class Stream:
+    prompt: bytes  # packed
+    max_tokens: int
+    sampling: Sampling
+    stop_tokens: frozenset[int]
+    token_at: float  # monotonic time of the last token, or of the request's arrival
+
+    reader: Reader = field(init=False)
+    output: list[int] = field(default_factory=list)
+    cached_tokens: int | None = None  # of the prompt; known from the first token on
+    outcome: Outcome | None = None
+    detail: str = ""  # why it failed
+
+    leg: Leg | None = None  # on the worker that generates
+    prefill: Leg | None = None  # on the prefill worker, for as long as that may hold a lease
+    deaths: int = 0  # workers that died with it
+    refused_by: set[str] = field(default_factory=set)
+    deadline: float | None = None  # set while it looks for a worker that will take it
+
+    @property
+    def prompt_len(self) -> int:
+        return len(self.prompt) // 4
+
+
+@dataclass(slots=True, eq=False)
+class Leg:
+    """A stream's request on one worker."""
+
+    id: int
+    stream: Stream
+    link: Link
+    waiting_tokens: int  # what it adds to the worker's queue, until its first token
+    started: bool = False  # it has given a token
+    found: int = 0  # prompt tokens in the worker's own cache
+    fetched: int = 0
