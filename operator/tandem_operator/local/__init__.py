@@ -1,0 +1,1 @@
+"""`tandem serve`: an InferenceService as processes of this machine, with no cluster."""
