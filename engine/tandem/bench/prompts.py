@@ -11,19 +11,11 @@ from tandem.config.text_file import json_records, read_text, unreadable
 JSON_SUFFIXES = {".jsonl", ".ndjson", ".json"}
 TABLE_SUFFIXES = {".csv", ".tsv", ".xlsx", ".parquet"}
 LIMITS = ("max_tokens", "max_completion_tokens")
-# Other keys are the file's own notes, such as ids and labels, which a strict server would refuse.
-SENT = {
-    *("prompt", "messages", *LIMITS, "ignore_eos", "stop", "seed", "tools", "tool_choice", "response_format"),
-    *(
-        "temperature",
-        "top_p",
-        "top_k",
-        "min_p",
-        "presence_penalty",
-        "frequency_penalty",
-        "repetition_penalty",
-    ),
-}
+WHOLE_NUMBERS = {*LIMITS, "seed", "top_k"}
+NUMBERS = {"temperature", "top_p", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty"}
+OTHERS = {"prompt", "messages", "ignore_eos", "stop", "tools", "tool_choice", "response_format"}
+# Any other key is the file's own note, such as an id or a label, which a strict server would refuse.
+SENT = WHOLE_NUMBERS | NUMBERS | OTHERS
 
 
 def read_prompts(path: Path, max_tokens: int, chat: bool) -> list[Request]:
@@ -34,7 +26,7 @@ def read_prompts(path: Path, max_tokens: int, chat: bool) -> list[Request]:
     if path.suffix.lower() in JSON_SUFFIXES or re.match(r'\s*\{\s*"', text):
         records = list(json_records(path, text))
     else:
-        records = [(line, prompt) for line, prompt in enumerate(text.split("\n"), 1) if prompt.strip()]
+        records = [(line, words.rstrip()) for line, words in enumerate(text.split("\n"), 1) if words.strip()]
     if not records:
         raise SetupError(f"{path} holds no prompts")
     requests = []
@@ -64,11 +56,21 @@ def _request(record: Any) -> Request:
         raise ValueError('"messages" must be a list of objects with a role and a content')
     if prompt is not None and not ((isinstance(prompt, str) and prompt) or _list_of(int, prompt)):
         raise ValueError('"prompt" must be text or a list of token ids, and not empty')
-    for key in request.keys() & LIMITS:
-        if not re.fullmatch(r"[1-9]\d*(\.0)?", str(request[key])):
-            raise ValueError(f'"{key}" must be a whole number above 0, not {request[key]!r}')
-        request[key] = int(float(request[key]))
-    return request
+    return request | {key: _number(key, request[key]) for key in request.keys() - OTHERS}
+
+
+def _number(key: str, value: Any) -> float:
+    """Tools that export tables write 12 as 12.0 or as "12"."""
+    text = str(value).strip().removesuffix(".0")
+    if key in LIMITS:
+        form, wanted = r"[1-9]\d*", "a whole number above 0"
+    elif key in WHOLE_NUMBERS:
+        form, wanted = r"-?\d+", "a whole number"
+    else:
+        form, wanted = r"-?\d*\.?\d+([eE]-?\d\d?)?", "a number"
+    if not re.fullmatch(form, text):
+        raise ValueError(f'"{key}" must be {wanted}, not {value!r}')
+    return int(text) if key in WHOLE_NUMBERS else float(text)
 
 
 def _list_of(kind: type, value: Any) -> bool:

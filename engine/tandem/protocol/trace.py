@@ -76,7 +76,7 @@ def _json_rows(path: Path, text: str) -> Iterator[tuple[int, Row]]:
         fields = record.items() if isinstance(record, dict) else ()
         row = {_plain(key): value for key, value in fields if _plain(key) in COLUMNS and value is not None}
         if not _complete(list(row)):
-            raise unreadable(path, line, f"a request needs {EXPECTED}")
+            raise unreadable(path, line, "a request needs a timestamp, an input_length and an output_length")
         yield line, row
 
 
@@ -116,6 +116,6 @@ def _header(path: Path, text: str) -> tuple[int, str, list[str]]:
 
 def _blocks(row: int, cell: str) -> tuple[int, ...]:
     try:
-        return tuple(int(word) for word in re.findall(r"[^\s,;\[\]]+", cell))
+        return tuple(int(word.removesuffix(".0")) for word in re.findall(r"[^\s,;'\[\]]+", cell))
     except ValueError:
         raise BadCell(row, f"hash_ids must be a list of whole numbers, not {cell[:40]!r}") from None

@@ -14,6 +14,8 @@ LOCAL_DATE = re.compile(
     r"(\d{1,4})[-/.](\d\d?)[-/.](\d{1,4}),?\s+(\d\d?):(\d\d)(?::(\d\d(?:[.,]\d+)?))?\s*([AP]M)?",
     re.IGNORECASE,
 )
+NAMED_MONTH = re.compile(r"(\d\d?)[- ]([A-Za-z]{3})[a-z]*[- ]")
+MONTHS = ["jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec"]
 SPREADSHEET_DAYS = range(36_526, 73_051)  # the years 2000 to 2099, as a spreadsheet counts them
 WANTED = "save times as 2024-01-31 18:15:46.680"
 
@@ -36,9 +38,9 @@ def read_seconds(cells: list[str], milliseconds: bool) -> list[float]:
     """Times in seconds, from any origin. `milliseconds` is the unit of bare numbers."""
     if MINUTES.fullmatch(cells[0]):
         return _minutes(cells)
-    if not (DECIMAL.fullmatch(cells[0]) or GROUPED.fullmatch(cells[0])):
+    if re.search(r"\d[-/:]\d", cells[0]):
         return _dates(cells)
-    numbers = _numbers(cells, "a time like those above it", grouped=milliseconds)
+    numbers = _numbers(cells, "a time", grouped=milliseconds)
     if milliseconds or numbers[0] > 1e11:  # as seconds since 1970, that would be the year 5000
         return [number / 1000 for number in numbers]
     if all(int(number) in SPREADSHEET_DAYS for number in numbers):
@@ -89,11 +91,12 @@ def _dates(cells: list[str]) -> list[float]:
 
 def _date(row: int, cell: str, day_first: bool) -> datetime:
     text = cell.removesuffix(" UTC")
+    if (named := NAMED_MONTH.match(text)) and named[2].lower() in MONTHS:
+        text = f"{named[1]}.{MONTHS.index(named[2].lower()) + 1}.{text[named.end() :]}"
     if match := LOCAL_DATE.fullmatch(text):
         first, second, third, hour, minute, seconds, half = match.groups()
-        month, day = (
-            (second, first) if day_first or f"{first}." == text[: len(first) + 1] else (first, second)
-        )
+        day_first = day_first or text.startswith(f"{first}.")  # nobody writes month.day.year
+        month, day = (second, first) if day_first else (first, second)
         year, month, day = (first, second, third) if len(first) == 4 else (third, month, day)
         hours = int(hour) % 12 + 12 * (half.upper() == "PM") if half else int(hour)
         text = f"{'20' * (len(year) == 2)}{year}-{month:0>2}-{day:0>2} {hours:02}:{minute}:{seconds or '00'}"

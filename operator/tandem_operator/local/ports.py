@@ -16,23 +16,23 @@ def reserve(host: str, port: int = 0) -> socket.socket:
     to nobody who asks for a free one. So a restarted child finds its port as it left it.
     """
     try:
-        family, kind, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
     except (OSError, UnicodeError):
         raise SetupError(
             f"--host {host!r} is not an address or a known name: try 127.0.0.1 or 0.0.0.0"
         ) from None
-    holder = socket.socket(family, kind)
-    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    family, kind, _, _, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)  # IPv4 first
     try:
-        holder.bind(address)
+        with socket.socket(family, kind) as holder:
+            holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            holder.bind(address)
+            return holder.dup()
     except OSError as error:
-        holder.close()
         if error.errno == errno.EADDRINUSE:
             raise SetupError(f"port {port} is in use on {host}: choose another with --port") from None
         raise SetupError(
             f"cannot listen on {host} port {port}: {error.strerror}; see --host and --port"
         ) from None
-    return holder
 
 
 def reachable(holder: socket.socket) -> tuple[str, int]:

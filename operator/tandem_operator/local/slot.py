@@ -48,7 +48,7 @@ class Slot(abc.ABC):
     def start(self) -> None:
         """Start a process, unless the pause after the last one's death still lasts."""
         if time.monotonic() >= self._not_before:
-            self.child = Child(self._command, self._env, self._say)
+            self.child = Child(self._command, self._env, self._relay)
             self.doing = "starting"
 
     def clear(self) -> None:
@@ -75,6 +75,11 @@ class Slot(abc.ABC):
             self.doing = await self._progress() or self.doing
             if self.doing == "ready":
                 self._ready_since, self.was_ready = time.monotonic(), True
+
+    def _relay(self, line: str) -> None:
+        # A loading worker logs the progress that we show anyway.
+        if self.ready or " INFO tandem.worker: " not in line:
+            self._say(line)
 
     @abc.abstractmethod
     async def _progress(self) -> str | None:

@@ -118,8 +118,8 @@ class Supervisor:
         children = [slot.child for slot in self._slots if slot.child]
         for child in children:
             child.terminate()
-        # While the service is still starting, there is no request to finish.
-        deadline = time.monotonic() + GRACE * any(slot.was_ready for slot in self._workers.values())
+        # Without a signal, the start has failed, and there is no request to finish.
+        deadline = time.monotonic() + (GRACE if self._signals else 0)
         while any(child.running for child in children) and time.monotonic() < deadline and self._signals < 2:
             await asyncio.sleep(TICK / 4)
         for child in children:
