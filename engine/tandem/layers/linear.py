@@ -1,0 +1,29 @@
+"""A matrix product, with its norm, bias and gate."""
+
+from torch import Tensor
+
+from tandem_kernels.matmul import Method, Product
+from tandem_kernels.matmul_choice import usual_method
+from tandem_kernels.suite import Suite
+
+
+class Linear:
+    def __init__(self, product: Product, kernels: Suite) -> None:
+        self.product = product
+        self.adds = False  # whether it has been seen to feed the residual stream
+        self.tuned: list[tuple[int, Method]] = []  # (most tokens, method), ascending; the last has no bound
+        self._matmul = kernels.matmul
+
+    def __call__(self, x: Tensor, out: Tensor | None = None) -> Tensor:
+        """[tokens, inputs] -> [tokens, outputs]."""
+        return self._matmul(x, self.product, self._method(x.shape[0]), out)
+
+    def add_to(self, residual: Tensor, x: Tensor) -> None:
+        """residual: [tokens, outputs], changed in place."""
+        self.adds = True
+        self._matmul(x, self.product, self._method(x.shape[0]), residual, add=True)
+
+    def _method(self, tokens: int) -> Method:
+        if not self.tuned:
+            return usual_method(self.product, tokens)
+        return next((method for most, method in self.tuned if tokens <= most), self.tuned[-1][1])

@@ -1,0 +1,38 @@
+"""The table of rotary angles. transformers gives each scaling's frequencies."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tandem.config.errors import SetupError
+
+# "dynamic" changes only past the trained context, which is never served. "longrope" changes the angles of
+# cached keys as a request grows, so it is not here.
+SCALINGS = ("default", "linear", "dynamic", "yarn", "llama3")
+
+
+def context_limit(config: Any) -> int:
+    """The longest request that the model is made for."""
+    rope, trained = config.rope_parameters, int(config.max_position_embeddings)
+    if rope.get("rope_type") == "yarn" and rope.get("factor"):
+        return max(trained, int(rope["factor"] * rope.get("original_max_position_embeddings", trained)))
+    return trained
+
+
+def rotary_angles(config: Any, head_dim: int, positions: int, device: torch.device) -> Tensor:
+    """[positions, head_dim] in fp32: the cosines, then the sines."""
+    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+    rope = config.rope_parameters
+    scaling = rope.get("rope_type", "default")
+    if scaling not in SCALINGS:
+        raise SetupError(f"rope scaling {scaling!r} is not supported; these are: {', '.join(SCALINGS)}")
+    if rope.get("partial_rotary_factor", 1) != 1:
+        raise SetupError("a partial_rotary_factor other than 1 is not supported")
+    if scaling == "default":
+        frequencies, gain = 1 / rope["rope_theta"] ** (torch.arange(0, head_dim, 2).float() / head_dim), 1.0
+    else:
+        frequencies, gain = ROPE_INIT_FUNCTIONS[scaling](config)
+    angles = torch.arange(positions, device=device).float()[:, None] * frequencies.to(device)
+    return torch.cat([angles.cos(), angles.sin()], dim=1) * gain

@@ -1,0 +1,44 @@
+"""Which code runs a checkpoint."""
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from tandem.config.errors import SetupError
+from tandem.layers.parts import Parts
+from tandem.models.base import Model
+from tandem.models.llama import Family, Llama
+from tandem.weights.source import read_json
+
+Make = Callable[[Any, int, Parts], Model]  # from transformers' config and the longest request
+
+ARCHITECTURES: dict[str, Make] = {
+    "LlamaForCausalLM": partial(Llama, family=Family(windows=False)),
+    "MistralForCausalLM": partial(Llama, family=Family()),
+    "Qwen2ForCausalLM": partial(Llama, family=Family(qkv_bias=True)),
+    "Qwen3ForCausalLM": partial(Llama, family=Family(qk_norm=True)),
+}
+
+
+def read_config(folder: Path) -> tuple[Make, Any]:
+    """The model's code and its config. A checkpoint that cannot run is refused here, before its weights."""
+    raw = read_json(folder / "config.json")
+    names = raw.get("architectures") or [raw.get("model_type", "none given")]
+    make = next((ARCHITECTURES[name] for name in names if name in ARCHITECTURES), None)
+    if make is None:
+        raise SetupError(
+            f"the architecture {names[0]} is not supported; these are: {', '.join(ARCHITECTURES)}"
+        )
+    if quantised := raw.get("quantization_config"):
+        method = quantised.get("quant_method", "an unknown method")
+        raise SetupError(
+            f"the checkpoint is quantised with {method}, which is not supported: use an unquantised one"
+        )
+
+    from transformers import AutoConfig
+
+    try:
+        return make, AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:  # transformers has no one type for a bad config
+        raise SetupError(f"cannot use {folder / 'config.json'}: {' '.join(str(error).split())}") from None

@@ -1,0 +1,83 @@
+"""Reading safetensors into tensors that a model has set aside, in parallel and with no copy of the whole."""
+
+import threading
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from tandem.config.errors import SetupError
+from tandem.weights.source import read_json
+
+READERS = 8
+PIECE_BYTES = 32 << 20
+
+
+def weight_files(folder: Path) -> list[Path]:
+    index = folder / "model.safetensors.index.json"
+    if index.is_file():
+        files = [folder / name for name in sorted(set(read_json(index).get("weight_map", {}).values()))]
+    else:
+        files = sorted(folder.glob("model*.safetensors")) or sorted(folder.glob("*.safetensors"))
+    if not files:
+        raise SetupError(f"{folder} holds no .safetensors file: Tandem reads no other format of weights")
+    if missing := [file.name for file in files if not file.is_file()]:
+        raise SetupError(
+            f"{folder} lacks {', '.join(missing)}, which its index lists: copy or fetch it again"
+        )
+    return files
+
+
+def stored_tensors(files: list[Path]) -> dict[str, Tensor]:
+    """Every tensor of the files by name, as a view of a memory map: no bytes are read yet."""
+    tensors = {}
+    for file in files:
+        try:
+            with safe_open(file, "pt") as stored:
+                tensors |= {name: stored.get_tensor(name) for name in stored.keys()}  # noqa: SIM118
+        except (SafetensorError, OSError) as error:
+            raise SetupError(f"cannot read {file} ({error}): copy or fetch it again") from None
+    return tensors
+
+
+def fill(
+    targets: Mapping[str, Tensor], stored: Mapping[str, Tensor], progress: Callable[[float], None]
+) -> None:
+    """Copy each stored tensor into the target of its name, converting its type. Reports the share done."""
+    pieces: list[tuple[Tensor, Tensor]] = []
+    for name, target in targets.items():
+        if name not in stored:
+            raise SetupError(f"the checkpoint lacks the tensor {name}, which its config.json calls for")
+        source = stored[name]
+        if source.shape != target.shape or not source.is_floating_point() or source.element_size() < 2:
+            raise SetupError(
+                f"the checkpoint's {name} is {source.dtype} {list(source.shape)}, "
+                f"but its config.json calls for unquantised {list(target.shape)}"
+            )
+        rows = max(1, PIECE_BYTES // source[0].nbytes)
+        pieces += zip(target.split(rows), source.split(rows), strict=True)
+
+    device = pieces[0][0].device
+    copy = _PinnedCopier(device) if device.type == "cuda" else Tensor.copy_
+    with ThreadPoolExecutor(READERS) as readers:
+        for done, _ in enumerate(readers.map(lambda piece: copy(*piece), pieces), 1):
+            progress(done / len(pieces))
+
+
+class _PinnedCopier(threading.local):
+    """Each thread moves its pieces through a pinned buffer and a stream of its own."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._stream = torch.cuda.Stream(device)
+        self._buffer = torch.empty(PIECE_BYTES, dtype=torch.uint8, pin_memory=True)
+
+    def __call__(self, target: Tensor, source: Tensor) -> None:
+        pinned = self._buffer[: source.nbytes]
+        # Through numpy, because torch would start a team of threads in each of ours.
+        pinned.numpy()[:] = source.reshape(-1).view(torch.uint8).numpy()
+        with torch.cuda.stream(self._stream):
+            target.copy_(pinned.view(source.dtype).view(source.shape), non_blocking=True)
+        self._stream.synchronize()

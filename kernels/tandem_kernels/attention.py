@@ -1,0 +1,270 @@
+"""Causal attention over pages, as a list of work items that the device reads.
+
+An item is some of the step's tokens attending to one range of one row's keys. That one form covers a decode,
+a slice of a long context, a tile of a prompt, and many requests reading a prefix that they share. A token in
+several items gets a partial result from each, and those are merged by their log-sum-exp.
+
+No launch depends on what the lists hold, so one CUDA graph serves every step of a size.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tandem_kernels.launch import let_next_start, overlap, power_of_two, processors, wait_for_inputs
+
+ITEM_WORDS = 6  # row, index in `members`, tokens, first key, end of keys, which of its tokens' parts it makes
+KEY_ALIGN = 64  # an item's first key is a multiple of this
+
+
+class Tile(NamedTuple):
+    queries: int  # tokens times the query heads of one kv head
+    keys: int
+    warps: int
+    stages: int
+
+
+THIN = Tile(16, 64, 4, 3)  # bound by memory: decodes
+WIDE = Tile(128, 64, 8, 3)  # bound by arithmetic: prompts and shared prefixes
+
+
+class Work(NamedTuple):
+    """A step's plan, all int32 but for the last two."""
+
+    thin: Tensor  # [1 + items * ITEM_WORDS]: the number of items, then the items, longest first
+    wide: Tensor
+    members: Tensor  # indices of tokens
+    parts: (
+        Tensor  # [tokens + 1]: token t has partial results parts[t] to parts[t + 1]; none if it has one item
+    )
+    partial: Tensor  # [most parts, query heads, head_dim] in fp32
+    partial_lse: Tensor  # [most parts, query heads] in fp32, to base 2
+
+
+def tile_tokens(tile: Tile, group: int) -> int:
+    """The most tokens in an item, when `group` query heads share a kv head."""
+    return max(1, tile.queries // group)
+
+
+def attend_reference(
+    q: Tensor, cache: Tensor, pages: Tensor, start: int, scale: float, window: int | None
+) -> Tensor:
+    """Attention of one request's tokens, which stand at positions from `start` on.
+
+    q: [tokens, query heads, head_dim]; cache: [pages, 2, kv heads, page_size, head_dim]; pages: its page table
+    """
+    tokens, heads, head_dim = q.shape
+    _, _, kv_heads, page_size, _ = cache.shape
+    end = start + tokens
+    k, v = cache[pages[: math.ceil(end / page_size)]].permute(1, 2, 0, 3, 4).flatten(2, 3)[:, :, :end]
+    behind = torch.arange(start, end, device=q.device)[:, None] - torch.arange(end, device=q.device)
+    visible = (behind >= 0) & (behind < (window or end))
+    out = torch.nn.functional.scaled_dot_product_attention(
+        q.transpose(0, 1)[None], k[None], v[None], visible, scale=scale, enable_gqa=heads != kv_heads
+    )
+    return out[0].transpose(0, 1).reshape(tokens, heads, head_dim)
+
+
+def attend(
+    q: Tensor,
+    cache: Tensor,
+    out: Tensor,
+    pages: Tensor,
+    positions: Tensor,
+    work: Work,
+    scale: float,
+    window: int | None,
+    any_wide: bool,
+    tiles: tuple[Tile, Tile] = (THIN, WIDE),
+) -> None:
+    """Write `out` for the tokens that are in some item.
+
+    q, out: [tokens, query heads, head_dim]; only q's tokens may be strided
+    cache: [pages, 2, kv heads, page_size, head_dim]; pages: [rows, most pages]; positions: [tokens]
+    """
+    tokens, heads, head_dim = q.shape
+    _, _, kv_heads, page_size, _ = cache.shape
+    group, block_dim, slots = heads // kv_heads, max(16, power_of_two(head_dim)), processors(q.device)
+    big = block_dim * q.element_size() > 256  # such keys would overflow shared memory in the usual tiles
+
+    def launch(items: Tensor, tile: Tile, programs: int, second: bool) -> None:
+        _attend[(programs,)](
+            q, cache, out, pages, positions, items, work.members, work.parts, work.partial, work.partial_lse,
+            scale * math.log2(math.e), q.stride(0), cache.stride(0), pages.stride(0),
+            kv_heads, group, head_dim, page_size, window or 0,
+            max(tile.queries, power_of_two(group)), 32 if big else tile.keys, block_dim, tile is tiles[1], second,
+            num_warps=tile.warps, num_stages=2 if big else tile.stages, **overlap(q.device),
+        )  # fmt: skip
+
+    if any_wide:
+        launch(work.wide, tiles[1], 2 * slots, second=False)
+    launch(work.thin, tiles[0], min(max(tokens * kv_heads * 2, 2 * slots), 18 * slots), second=any_wide)
+    block_heads, block_parts = (1, 16) if tokens <= 16 else (min(16, power_of_two(heads)), 2)
+    _merge[(tokens, -(-heads // block_heads))](
+        out, work.parts, work.partial, work.partial_lse, heads, head_dim, block_heads, block_parts, block_dim,
+        **overlap(q.device),
+    )  # fmt: skip
+
+
+@triton.jit(do_not_specialize=["pages_stride"])
+def _attend(
+    q_ptr: tl.tensor,
+    cache_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    pages_ptr: tl.tensor,
+    positions_ptr: tl.tensor,
+    items_ptr: tl.tensor,
+    members_ptr: tl.tensor,
+    parts_ptr: tl.tensor,
+    partial_ptr: tl.tensor,
+    partial_lse_ptr: tl.tensor,
+    scale: tl.tensor,
+    q_stride: tl.tensor,
+    page_stride: tl.tensor,
+    pages_stride: tl.tensor,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    DIM: tl.constexpr,
+    PAGE: tl.constexpr,
+    WINDOW: tl.constexpr,
+    BLOCK_Q: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    BLOCK_DIM: tl.constexpr,
+    WIDE: tl.constexpr,
+    SECOND: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    # The wide launch lets the thin one start only once their common inputs are there. The thin one then
+    # runs beside it, and waits last, so that its own end still implies the wide one's.
+    if WIDE:
+        wait_for_inputs(OVERLAP)
+    let_next_start(OVERLAP)
+    lane, column = tl.arange(0, BLOCK_Q), tl.arange(0, BLOCK_DIM)[None, :]
+    for unit in range(tl.program_id(0), tl.load(items_ptr) * KV_HEADS, tl.num_programs(0)):
+        item, kv_head = items_ptr + 1 + unit // KV_HEADS * 6, unit % KV_HEADS
+        table = pages_ptr + tl.load(item).to(tl.int64) * pages_stride
+        count, start, end = tl.load(item + 2), tl.load(item + 3), tl.load(item + 4)
+        real, head = lane // GROUP < count, kv_head * GROUP + lane % GROUP
+        token = tl.load(members_ptr + tl.load(item + 1) + tl.minimum(lane // GROUP, count - 1))
+        position, part = tl.load(positions_ptr + token), tl.load(parts_ptr + token)
+        whole = tl.load(parts_ptr + token + 1) == part
+        part += tl.load(item + 5)
+        earliest = tl.min(position)
+        end = tl.minimum(end, tl.max(position) + 1)
+        if WINDOW:
+            start = tl.maximum(start, (earliest - WINDOW + 1) // BLOCK_K * BLOCK_K)
+
+        if not WIDE and not SECOND:
+            wait_for_inputs(OVERLAP)
+        q_ptrs = q_ptr + (token.to(tl.int64) * q_stride + head * DIM)[:, None] + column
+        q = tl.load(q_ptrs, column < DIM, other=0.0)
+        state = (
+            tl.zeros((BLOCK_Q, BLOCK_DIM), tl.float32),
+            tl.full((BLOCK_Q,), -1e30, tl.float32),
+            tl.zeros((BLOCK_Q,), tl.float32),
+        )
+        source = (q, position, scale, cache_ptr + kv_head * PAGE * DIM, table, page_stride)
+        if WIDE and not WINDOW:  # keys that every query sees need no mask
+            plain = start + tl.maximum(tl.minimum(end, earliest + 1) - start, 0) // BLOCK_K * BLOCK_K
+            state = _scan(state, source, start, plain, KV_HEADS, DIM, PAGE, 0, BLOCK_K, BLOCK_DIM, False)
+            start = plain
+        acc, top, total = _scan(
+            state, source, start, end, KV_HEADS, DIM, PAGE, WINDOW, BLOCK_K, BLOCK_DIM, True
+        )
+
+        total = tl.maximum(total, 1e-30)  # a query may see none of an item's keys
+        acc *= (1 / total)[:, None]
+        out_at = (token.to(tl.int64) * KV_HEADS * GROUP + head) * DIM
+        tl.store(out_ptr + out_at[:, None] + column, acc, (real & whole)[:, None] & (column < DIM))
+        part_at = part * KV_HEADS * GROUP + head
+        tl.store(
+            partial_ptr + part_at[:, None] * DIM + column, acc, (real & ~whole)[:, None] & (column < DIM)
+        )
+        tl.store(partial_lse_ptr + part_at, top + tl.log2(total), real & ~whole)
+    if not WIDE and tl.program_id(0) == 0:
+        wait_for_inputs(OVERLAP)
+
+
+@triton.jit
+def _scan(
+    state: tl.tuple,
+    source: tl.tuple,
+    start: tl.tensor,
+    end: tl.tensor,
+    KV_HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    PAGE: tl.constexpr,
+    WINDOW: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    BLOCK_DIM: tl.constexpr,
+    MASKED: tl.constexpr,
+) -> tl.tuple:
+    """Fold keys `start` to `end` into the running softmax: weighted values, top score and total weight."""
+    acc, top, total = state
+    q, position, scale, head_ptr, table, page_stride = source
+    column = tl.arange(0, BLOCK_DIM)[None, :]
+    for block in range(start, end, BLOCK_K):
+        key = block + tl.arange(0, BLOCK_K)
+        if PAGE % BLOCK_K == 0:
+            at = tl.load(table + block // PAGE).to(tl.int64) * page_stride + block % PAGE * DIM
+            k_ptrs = head_ptr + at + tl.arange(0, BLOCK_K)[:, None] * DIM + column
+        else:
+            page = tl.load(table + key // PAGE, key < end, other=0).to(tl.int64)
+            k_ptrs = head_ptr + (page * page_stride + key % PAGE * DIM)[:, None] + column
+        # What lies past `end` in a page is another request's, and may not even be finite.
+        inside = (key < end)[:, None] & (column < DIM) if MASKED else column < DIM
+        k = tl.load(k_ptrs, inside, other=0.0)
+        v = tl.load(k_ptrs + KV_HEADS * PAGE * DIM, inside, other=0.0)
+        scores = tl.dot(q, tl.trans(k), input_precision="ieee")
+        if MASKED:
+            visible = key[None, :] <= tl.minimum(position, end - 1)[:, None]
+            if WINDOW:
+                visible &= key[None, :] > position[:, None] - WINDOW
+            scores = tl.where(visible, scores, -float("inf"))
+        new_top = tl.maximum(top, tl.max(scores, 1) * scale)
+        weights, fade = tl.exp2(scores * scale - new_top[:, None]), tl.exp2(top - new_top)
+        acc = tl.dot(weights.to(v.dtype), v, acc * fade[:, None], input_precision="ieee")
+        top, total = new_top, total * fade + tl.sum(weights, 1)
+    return acc, top, total
+
+
+@triton.jit
+def _merge(
+    out_ptr: tl.tensor,
+    parts_ptr: tl.tensor,
+    partial_ptr: tl.tensor,
+    partial_lse_ptr: tl.tensor,
+    HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr,
+    BLOCK_PARTS: tl.constexpr,
+    BLOCK_DIM: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    let_next_start(OVERLAP)
+    token = tl.program_id(0).to(tl.int64)
+    first, end = tl.load(parts_ptr + token), tl.load(parts_ptr + token + 1)
+    head = tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[None, :, None]
+    column = tl.arange(0, BLOCK_DIM)[None, None, :]
+    wait_for_inputs(OVERLAP)
+    if first < end:
+        acc = tl.zeros((1, BLOCK_HEADS, BLOCK_DIM), tl.float32)
+        top, total = (
+            tl.full((1, BLOCK_HEADS, 1), -1e30, tl.float32),
+            tl.zeros((1, BLOCK_HEADS, 1), tl.float32),
+        )
+        for block in range(first, end, BLOCK_PARTS):
+            part = block + tl.arange(0, BLOCK_PARTS)[:, None, None]
+            at, inside = part * HEADS + head, (part < end) & (head < HEADS)
+            lse = tl.load(partial_lse_ptr + at, inside, other=-float("inf"))
+            values = tl.load(partial_ptr + at * DIM + column, inside & (column < DIM), other=0.0)
+            new_top = tl.maximum(top, tl.max(lse, 0, keep_dims=True))
+            weights, fade = tl.exp2(lse - new_top), tl.exp2(top - new_top)
+            acc = acc * fade + tl.sum(values * weights, 0, keep_dims=True)
+            top, total = new_top, total * fade + tl.sum(weights, 0, keep_dims=True)
+        merged = acc / tl.maximum(total, 1e-30)
+        tl.store(out_ptr + (token * HEADS + head) * DIM + column, merged, (head < HEADS) & (column < DIM))

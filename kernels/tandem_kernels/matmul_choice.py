@@ -1,0 +1,65 @@
+"""Which method a matrix product takes: a rule of thumb, and a timed choice among candidates."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from tandem_kernels.launch import is_hopper_or_later, power_of_two
+from tandem_kernels.matmul import LIBRARY, Method, Product
+
+_SKINNY = {  # by tokens a tile: (outputs, depth, warps, stages)
+    16: [(32, 256, 4, 4), (16, 256, 2, 4), (64, 128, 4, 5), (64, 256, 4, 3)],
+    32: [(32, 256, 4, 4), (64, 128, 4, 5), (64, 256, 4, 4)],
+    64: [(32, 128, 4, 5), (64, 128, 4, 3), (64, 128, 4, 6)],
+}
+_TILED = [(128, 256, 64, 8, 4), (128, 256, 64, 8, 3), (128, 128, 64, 4, 5), (64, 128, 128, 4, 4)]
+
+
+def _vector(inputs: int, gated: bool, weights: int, warps: int) -> Method:
+    """The vector method in which a program holds about `weights` weights."""
+    return Method("vector", 1, max(1 + gated, weights // power_of_two(inputs)), warps=warps)
+
+
+def _fits_our_kernels(weight: Tensor) -> bool:
+    return weight.element_size() == 2 and weight.shape[1] % 16 == 0 and weight.shape[1] <= 32768
+
+
+def usual_method(product: Product, tokens: int) -> Method:
+    """What to take when nothing has been timed."""
+    if not _fits_our_kernels(product.weight) or tokens > 16:
+        return LIBRARY
+    if tokens == 1:
+        return _vector(product.weight.shape[1], product.gated, 16384, 8)
+    return Method("skinny", 16, *_SKINNY[16][0])
+
+
+def candidates(product: Product, tokens: int) -> list[Method]:
+    methods = [LIBRARY]
+    if not _fits_our_kernels(product.weight):
+        return methods
+    if tokens == 1:
+        sizes = [(4096, 2), (8192, 4), (16384, 4), (16384, 8), (32768, 8), (32768, 16)]
+        methods += [_vector(product.weight.shape[1], product.gated, *size) for size in sizes]
+    for side, tiles in _SKINNY.items():
+        if (side == 16 or tokens > side // 2) and tokens <= (4 if side == 16 else 8) * side:
+            methods += [Method("skinny", side, *tile) for tile in tiles]
+    if tokens >= 64 and is_hopper_or_later(product.weight.device):
+        methods += [Method("tiled", *tile) for tile in _TILED]
+    return list(dict.fromkeys(methods))
+
+
+def seconds_each(launches: Sequence[Callable[[], object]]) -> float:
+    """The mean time of the launches, run back to back in a CUDA graph as a step runs them."""
+    launches[0]()
+    graph = torch.cuda.CUDAGraph()
+    graph.capture_begin()
+    for launch in launches:
+        launch()
+    graph.capture_end()
+    marks = [torch.cuda.Event(enable_timing=True) for _ in range(4)]
+    for mark in marks:
+        graph.replay()
+        mark.record()
+    marks[-1].synchronize()
+    return sorted(marks[i].elapsed_time(marks[i + 1]) for i in range(3))[1] / 1e3 / len(launches)
