@@ -1,0 +1,60 @@
+"""A request inside a worker, and the client that its tokens go to."""
+
+from array import array
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from tandem.protocol.messages import Ended, Output, Reason, Sampling
+from tandem.protocol.status import Load
+
+NO_ROW = -1
+
+
+@dataclass(slots=True, eq=False)
+class Client:
+    """One router: its live requests, and what has not been sent to it yet."""
+
+    requests: "dict[int, Request]" = field(default_factory=dict)
+    reused: list[tuple[int, int, int]] = field(default_factory=list)
+    ids: list[int] = field(default_factory=list)
+    tokens: list[int] = field(default_factory=list)
+    ended: list[Ended] = field(default_factory=list)
+
+    @property
+    def has_news(self) -> bool:
+        return bool(self.ids or self.ended or self.reused)
+
+    def take(self, load: Load) -> Output:
+        output = Output(load, self.reused, self.ids, self.tokens, self.ended)
+        self.reused, self.ids, self.tokens, self.ended = [], [], [], []
+        return output
+
+
+@dataclass(slots=True, eq=False)
+class Request:
+    id: int
+    client: Client
+    tokens: "array[int]"  # those that the host knows; the device may be one ahead
+    prompt_len: int
+    max_len: int  # it ends when it has this many tokens
+    sampling: Sampling
+    stop_tokens: frozenset[int]
+    arrived: float | None = None  # the worker's clock, until the first token
+    # Told how many tokens of a prompt are in `pages` for good, each time a step that added some has ended.
+    on_computed: Callable[[int], None] | None = None
+
+    computed: int = 0  # tokens that are in `pages` once every scheduled step has ended
+    pages: list[int] = field(default_factory=list)
+    names: list[bytes] = field(default_factory=list)  # of the whole pages of `tokens`, as far as needed yet
+    published: int = 0  # pages that the cache has been told of
+    fetched: int = 0  # tokens that came from a tier
+    row: int = NO_ROW
+    check_at: int = 0  # decoding needs no thought until `computed` gets here
+    started: bool = False
+    ended: bool = False
+
+    def end_reason(self) -> Reason | None:
+        """Why the newest output token is the last, if it is."""
+        if self.tokens[-1] in self.stop_tokens:
+            return "stop"
+        return "length" if len(self.tokens) == self.max_len else None

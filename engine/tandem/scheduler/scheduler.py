@@ -1,0 +1,273 @@
+"""Chooses each step's work.
+
+A request has known tokens and computed tokens, and a step spends a budget on closing that gap: first for the
+requests that lack one token, then for prompts in the order of arrival. A cache hit or a fetch makes the gap
+smaller, and preemption makes it larger.
+
+Step n+1 is scheduled before the tokens of step n are known. So a request that stops may leave one wasted
+entry behind, and a request that leaves its row keeps its pages until the steps in flight have ended.
+"""
+
+from collections import OrderedDict, deque
+from dataclasses import dataclass, field
+
+from tandem.cache.names import extend_names, root_name
+from tandem.cache.pool import PagePool
+from tandem.protocol.messages import Ended, Reason
+from tandem.protocol.status import Capacity
+from tandem.scheduler.request import NO_ROW, Request
+from tandem.scheduler.step import Admission, Step
+
+
+@dataclass(slots=True)
+class Batch:
+    """What the scheduler remembers of a step in flight."""
+
+    # The requests of the entries that sample. Only a step's last entry can stop short of that.
+    sampling: list[Request] = field(default_factory=list)
+    decodes: int = 0  # how many of those, at the front, sampled before
+    chunks: list[tuple[Request, int]] = field(default_factory=list)  # the other entries, and where they end
+    leaving: list[Request] = field(default_factory=list)  # their pages are released when this step ends
+
+
+class Scheduler:
+    def __init__(self, capacity: Capacity) -> None:
+        self.pool = PagePool(capacity.pages)
+        self.root = root_name(capacity.fingerprint)
+        self.page_size = capacity.page_size
+        self._step_tokens = capacity.step_tokens
+        # With no more rows than a step has tokens, every running request gets a token in every step.
+        self._rows = min(capacity.max_running, capacity.step_tokens)
+        self._free_rows = list(reversed(range(self._rows)))
+
+        self._waiting: OrderedDict[Request, None] = OrderedDict()  # no pages, no row
+        self._filled: OrderedDict[Request, None] = OrderedDict()  # pages from a tier, no row
+        self._chunked: Request | None = None  # the prompt that the last step's budget cut short
+        self._decoding: dict[Request, None] = {}  # oldest first
+        self._in_flight: deque[Batch] = deque()
+        self._queued_tokens = 0
+
+        self.starved = False  # the last `schedule` held a request back for lack of pages
+        self.prompt_tokens = self.cached_tokens = self.generated_tokens = self.preemptions = 0
+
+    @property
+    def running(self) -> int:
+        return self._rows - len(self._free_rows)
+
+    @property
+    def waiting(self) -> int:
+        return len(self._waiting) + len(self._filled)
+
+    @property
+    def waiting_tokens(self) -> int:
+        chunked = self._chunked
+        return self._queued_tokens + (len(chunked.tokens) - chunked.computed if chunked else 0)
+
+    def add(self, request: Request) -> None:
+        """Queue a new request, or one that `reserve` gave pages to."""
+        if request.pages and request.computed == len(request.tokens) - 1:
+            self._filled[request] = None
+        else:
+            self.release(request)  # whatever a tier did bring is found in the cache again
+            self._enqueue(request)
+
+    def end(self, request: Request, reason: Reason | None = None, detail: str = "") -> None:
+        """End a request in any state. With no reason it is an abort, of which the client is not told."""
+        request.ended = True
+        del request.client.requests[request.id]
+        if reason:
+            request.client.ended.append(Ended(request.id, reason, detail))
+        if request.row != NO_ROW:
+            self._vacate(request)
+        elif request in self._waiting:
+            self._dequeue(request)
+        elif request in self._filled:
+            del self._filled[request]
+            self.release(request)
+
+    def schedule(self) -> Step | None:
+        """The next step, which the caller must launch. At most one other may be unfinished."""
+        step, batch = Step(), Batch()
+        self.starved = False
+
+        rows, starts, sampling = step.rows, step.starts, batch.sampling
+        for request in list(self._decoding):
+            position = request.computed
+            if position == request.check_at and not self._may_go_on(request, step):
+                continue
+            request.computed = position + 1
+            rows.append(request.row)
+            starts.append(position)
+            sampling.append(request)
+        step.counts = [1] * len(rows)
+        batch.decodes = len(rows)
+
+        budget = self._step_tokens - len(rows)
+        while self._filled and self._free_rows:
+            request, _ = self._filled.popitem(last=False)
+            self._give_row(request, step)
+            budget -= self._add_chunk(request, 1, step, batch)
+        if self._chunked:
+            budget -= self._add_chunk(self._chunked, budget, step, batch)
+        while budget and self._waiting and self._free_rows and not self.starved:
+            request = next(iter(self._waiting))
+            known = len(request.tokens)
+            # The last token is always computed, since sampling needs its logits.
+            if self._claim(request, self.cached_prefix(request, known - 1), known):
+                self._dequeue(request)
+                self._give_row(request, step)
+                budget -= self._add_chunk(request, budget, step, batch)
+            else:
+                self.starved = True
+
+        if not rows:
+            return None
+        self._in_flight.append(batch)
+        return step
+
+    def finish(self, tokens: list[int]) -> Batch:
+        """Take the tokens of the oldest step in flight, which has ended."""
+        batch = self._in_flight.popleft()
+        for request, computed in batch.chunks:
+            if request.on_computed and not request.ended:
+                request.on_computed(computed)
+
+        wasted = 0
+        for request, token in zip(batch.sampling, tokens, strict=False):
+            if request.ended:
+                wasted += 1
+                continue
+            known, client = request.tokens, request.client
+            known.append(token)
+            client.ids.append(request.id)
+            client.tokens.append(token)
+            if token in request.stop_tokens or len(known) == request.max_len:
+                self.end(request, request.end_reason())
+        self.generated_tokens += len(batch.sampling) - wasted
+
+        for request in batch.leaving:
+            self._settle(request)
+        return batch
+
+    # A tier fills a request's pages before it is added: `reserve`, `advance`, then `add` or `release`.
+
+    def cached_prefix(self, request: Request, tokens: int) -> list[int]:
+        """The cached whole pages among the request's first `tokens` tokens."""
+        extend_names(request.names, self.root, request.tokens, self.page_size)
+        return self.pool.match(request.names[: tokens // self.page_size])
+
+    def reserve(self, request: Request, cached: list[int]) -> bool:
+        """Give it pages for its tokens and the one to come, unless requests that are here need them."""
+        if self.starved or len(self._filled) > len(self._free_rows):
+            return False
+        return self._claim(request, cached, len(request.tokens) + 1)
+
+    def advance(self, request: Request, computed: int) -> None:
+        """Its pages hold `computed` tokens, or will before any step that is scheduled from now on attends."""
+        request.computed = computed
+        first, full = request.published, min(computed, len(request.tokens)) // self.page_size
+        if full > first:
+            if full > len(request.names):
+                extend_names(request.names, self.root, request.tokens, self.page_size)
+            self.pool.publish(request.pages[first:full], request.names[first:full])
+            request.published = full
+
+    def release(self, request: Request) -> None:
+        """Take its pages away. No step or transfer may still use them."""
+        self.advance(request, request.computed)
+        self.pool.release(request.pages)
+        request.pages = []
+        request.computed = request.published = 0
+
+    def _claim(self, request: Request, cached: list[int], tokens: int) -> bool:
+        pages = self.pool.claim(cached, -(-tokens // self.page_size))
+        if pages is None:
+            return False
+        request.pages = pages
+        request.published = len(cached)
+        request.computed = len(cached) * self.page_size
+        return True
+
+    def _give_row(self, request: Request, step: Step) -> None:
+        request.row = row = self._free_rows.pop()
+        step.admissions.append(
+            Admission(row, request.tokens.tobytes(), request.prompt_len, request.computed, request.sampling)
+        )
+        step.pages.append((row, 0, request.pages.copy()))
+        if not request.started:
+            request.started = True
+            reused = min(request.computed, request.prompt_len)
+            fetched = min(request.fetched, reused)
+            request.client.reused.append((request.id, reused - fetched, fetched))
+            self.prompt_tokens += request.prompt_len
+            self.cached_tokens += reused - fetched
+
+    def _add_chunk(self, request: Request, budget: int, step: Step, batch: Batch) -> int:
+        start = request.computed
+        end = min(len(request.tokens), start + budget)
+        step.rows.append(request.row)
+        step.starts.append(start)
+        step.counts.append(end - start)
+        batch.chunks.append((request, end))
+        # Published before they are computed, so the next prompt of this very step can share them.
+        self.advance(request, end)
+        if end < len(request.tokens):
+            self._chunked = request
+        else:
+            if request is self._chunked:
+                self._chunked = None
+            batch.sampling.append(request)
+            self._decoding[request] = None
+            self._set_check(request)
+        return end - start
+
+    def _set_check(self, request: Request) -> None:
+        request.check_at = min(len(request.pages) * self.page_size, request.max_len - 1)
+
+    def _may_go_on(self, request: Request, step: Step) -> bool:
+        """For a request that was preempted just now, awaits its last token, or needs another page."""
+        if request.row == NO_ROW or request.computed == request.max_len - 1:
+            return False
+        while not self.pool.available:
+            self.starved = True
+            if any(batch.leaving for batch in self._in_flight):
+                return False  # pages are about to come back
+            victim = self._chunked or next(reversed(self._decoding))  # the youngest: not in this step yet
+            self.preemptions += 1
+            self._vacate(victim)
+            if victim is request:
+                return False
+        self.advance(request, request.computed)
+        page = self.pool.allocate(1)
+        step.pages.append((request.row, len(request.pages), page))
+        request.pages += page
+        self._set_check(request)
+        return True
+
+    def _vacate(self, request: Request) -> None:
+        """Take its row now, and its pages once no step uses them."""
+        self._free_rows.append(request.row)
+        request.row = NO_ROW
+        request.check_at = request.computed
+        if request is self._chunked:
+            self._chunked = None
+        else:
+            del self._decoding[request]
+        if self._in_flight and len(request.tokens) < request.max_len:
+            self._in_flight[-1].leaving.append(request)
+        else:
+            self._settle(request)
+
+    def _settle(self, request: Request) -> None:
+        self.release(request)
+        if not request.ended:  # preempted, and all its tokens are known by now
+            self._enqueue(request)
+            self._waiting.move_to_end(request, last=False)
+
+    def _enqueue(self, request: Request) -> None:
+        self._waiting[request] = None
+        self._queued_tokens += len(request.tokens)
+
+    def _dequeue(self, request: Request) -> None:
+        del self._waiting[request]
+        self._queued_tokens -= len(request.tokens)

@@ -1,0 +1,110 @@
+"""A scheduler and a runner, kept one step apart. It has no sockets and no threads.
+
+`Engine(runner).generate(prompts, max_tokens)` is the whole engine in one process.
+"""
+
+from array import array
+from collections import deque
+from collections.abc import Iterator, Sequence
+from time import monotonic
+from typing import Protocol
+
+from prometheus_client.core import Metric
+
+from tandem.protocol.messages import Sampling, Submit
+from tandem.protocol.status import Capacity
+from tandem.scheduler.request import Client, Request
+from tandem.scheduler.scheduler import Scheduler
+from tandem.scheduler.step import Step
+from tandem.worker.metrics import Durations, counter, gauge, histogram
+from tandem.worker.validation import make_request
+
+
+class Launched(Protocol):
+    def done(self) -> bool: ...
+
+    def tokens(self) -> list[int]: ...
+
+
+class StepRunner(Protocol):
+    @property
+    def capacity(self) -> Capacity: ...
+
+    def launch(self, step: Step) -> Launched: ...
+
+
+class Engine:
+    def __init__(self, runner: StepRunner) -> None:
+        self.capacity = runner.capacity
+        self.scheduler = Scheduler(runner.capacity)
+        self.in_flight: deque[tuple[Launched, float]] = deque()  # with the time of launch
+        self._runner = runner
+        self._last_finish = 0.0
+        self._step_seconds, self._first_token, self._between_tokens = Durations(), Durations(), Durations()
+
+    def accept(self, submit: Submit, client: Client) -> Request:
+        """Make a request, not yet queued, or raise `InvalidRequest`."""
+        request = client.requests[submit.id] = make_request(submit, client, self.capacity)
+        request.arrived = monotonic()
+        return request
+
+    def turn(self) -> bool:
+        """Read one step or launch one, so tokens never wait for a launch. False if neither is due."""
+        in_flight = self.in_flight
+        if len(in_flight) == 2 or (in_flight and in_flight[0][0].done()):
+            self.finish()
+            return True
+        step = self.scheduler.schedule()
+        if step is None:
+            return False
+        now = monotonic()
+        in_flight.append((self._runner.launch(step), now))
+        return True
+
+    def finish(self) -> None:
+        """Wait for the oldest step in flight, and give its tokens to their clients."""
+        launched, launched_at = self.in_flight.popleft()
+        batch = self.scheduler.finish(launched.tokens())
+        now = monotonic()
+        self._step_seconds.observe(now - max(launched_at, self._last_finish))
+        if batch.decodes:
+            self._between_tokens.observe(now - self._last_finish, batch.decodes)
+        for request in batch.sampling[batch.decodes :]:
+            if request.arrived is not None:
+                self._first_token.observe(now - request.arrived)
+                request.arrived = None
+        self._last_finish = now
+
+    def generate(
+        self,
+        prompts: Sequence[Sequence[int]],
+        max_tokens: int | Sequence[int],
+        sampling: Sampling | Sequence[Sampling] | None = None,
+    ) -> list[list[int]]:
+        """Run the prompts together to their ends. `max_tokens` and `sampling` are for all, or one each."""
+        client = Client()
+        for index, prompt in enumerate(prompts):
+            limit = max_tokens if isinstance(max_tokens, int) else max_tokens[index]
+            how = sampling[index] if isinstance(sampling, Sequence) else sampling or Sampling()
+            self.accept(Submit(index, array("i", prompt).tobytes(), len(prompt), limit, how), client)
+        requests = list(client.requests.values())
+        for request in requests:
+            self.scheduler.add(request)
+        while client.requests or self.in_flight:
+            if not self.turn():
+                self.finish()
+        return [request.tokens[request.prompt_len :].tolist() for request in requests]
+
+    def metrics(self) -> Iterator[Metric]:
+        scheduler = self.scheduler
+        yield gauge("pages", "Pages of the device cache.", scheduler.pool.size)
+        yield counter("prompt_tokens", "Prompt tokens of started requests.", scheduler.prompt_tokens)
+        yield counter("cache_hit_tokens", "Prompt tokens found in the device cache.", scheduler.cached_tokens)
+        yield counter("generated_tokens", "Output tokens.", scheduler.generated_tokens)
+        yield counter("preemptions", "Times that a request lost its pages to another.", scheduler.preemptions)
+        yield counter("steps", "Steps that have ended.", sum(self._step_seconds.counts))
+        yield histogram("step_seconds", "Time that a step took.", self._step_seconds)
+        yield histogram("time_to_first_token_seconds", "From arrival to first token here.", self._first_token)
+        yield histogram(
+            "time_between_tokens_seconds", "Between a running stream's tokens.", self._between_tokens
+        )

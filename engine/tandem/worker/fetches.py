@@ -1,0 +1,197 @@
+"""Requests whose pages come from a tier, from their arrival until the scheduler takes them.
+
+A request gets pages only when the first of its tokens are on offer, so it never holds any while it waits in
+another worker's queue. It goes to the scheduler once reading is over and the router has resumed it. Whatever
+is missing by then, for whatever cause, is computed. Its pages are never released while a read may write them.
+
+Everything here runs on the loop's thread.
+"""
+
+import logging
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from time import monotonic
+
+from tandem.cache.names import content_name
+from tandem.protocol.messages import Source
+from tandem.scheduler.request import Request
+from tandem.scheduler.scheduler import Scheduler
+from tandem.tiers.tier import Listener, Tier, Wanted
+
+log = logging.getLogger(__name__)
+
+OFFER_SECONDS = 5.0  # the first token proves that the prompt is computed, so its offer must be close behind
+
+
+@dataclass(slots=True, eq=False)
+class _Fetch:
+    request: Request
+    wanted: Wanted
+    length: int  # tokens wanted
+    offered: int = 0
+    reading_to: int = 0  # tokens, while a read is under way
+    open: bool = True
+    resumed_at: float | None = None
+    # The first page that it lacks, and the fetches that lack it too: they wait, and then share its pages.
+    leads: bytes | None = None
+    followers: "list[_Fetch]" = field(default_factory=list)
+
+
+class Fetches:
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        make_tier: Callable[[Listener], Tier],
+        post: Callable[[Callable[[], None]], None],
+    ) -> None:
+        """`post` has the loop's thread run a function."""
+        self._scheduler = scheduler
+        self._post = post
+        self._by_request: dict[Request, _Fetch] = {}
+        self._by_wanted: dict[Wanted, _Fetch] = {}
+        self._need_pages: deque[_Fetch] = deque()
+        self._leaders: dict[bytes, _Fetch] = {}
+        self._warned_at = float("-inf")
+        self.fetched_tokens = self.failures = 0
+        self.tier = make_tier(self)
+
+    def __len__(self) -> int:
+        return len(self._by_request)
+
+    @property
+    def starved(self) -> bool:
+        return bool(self._need_pages)
+
+    def start(self, request: Request, source: Source) -> None:
+        wanted = Wanted(content_name(self._scheduler.root, request.tokens), source)
+        self._by_request[request] = self._by_wanted[wanted] = _Fetch(request, wanted, len(request.tokens))
+        self.tier.open(wanted)
+
+    def resume(self, request: Request, token: int | None) -> None:
+        fetch = self._by_request.get(request)
+        if fetch is None or fetch.resumed_at is not None:
+            return
+        fetch.resumed_at = monotonic()
+        if token is None:
+            self._close(fetch, "the source gave no first token")
+        else:
+            request.tokens.append(token)
+            if reason := request.end_reason():
+                self._scheduler.end(request, reason)
+                self._close(fetch)
+        self._proceed(fetch)
+
+    def abort(self, request: Request) -> None:
+        """For a request that has ended."""
+        if fetch := self._by_request.get(request):
+            self._close(fetch)
+            self._proceed(fetch)
+
+    def reserve(self) -> bool:
+        """Give pages to the fetches that have an offer, in order, while there is room. True if any moved."""
+        moved = False
+        while self._need_pages:
+            fetch = self._need_pages[0]
+            if fetch.open and not self._place(fetch):
+                break
+            self._need_pages.popleft()
+            moved = True
+        return moved
+
+    def expire(self) -> None:
+        before = monotonic() - OFFER_SECONDS
+        for fetch in list(self._by_request.values()):
+            if fetch.resumed_at is not None and fetch.resumed_at < before and fetch.offered < fetch.length:
+                self._on_lost(fetch.wanted, "the source does not offer the pages")
+
+    # The tier's `Listener`, called from its threads.
+
+    def offered(self, wanted: Wanted, tokens: int) -> None:
+        self._post(partial(self._on_offer, wanted, tokens))
+
+    def lost(self, wanted: Wanted, why: str) -> None:
+        self._post(partial(self._on_lost, wanted, why))
+
+    def read_ended(self, wanted: Wanted, error: str | None) -> None:
+        self._post(partial(self._on_read, wanted, error))
+
+    def _on_offer(self, wanted: Wanted, tokens: int) -> None:
+        fetch = self._by_wanted.get(wanted)
+        if fetch is None:
+            return
+        usable = fetch.length if tokens >= fetch.length else tokens - tokens % self._scheduler.page_size
+        if usable > fetch.offered:
+            if not fetch.offered:
+                self._need_pages.append(fetch)
+            fetch.offered = usable
+            self._proceed(fetch)
+
+    def _on_lost(self, wanted: Wanted, why: str) -> None:
+        if fetch := self._by_wanted.get(wanted):
+            self._close(fetch, why)
+            self._proceed(fetch)
+
+    def _on_read(self, wanted: Wanted, error: str | None) -> None:
+        fetch = self._by_wanted[wanted]
+        if error:
+            self._close(fetch, error)
+        else:
+            gained = fetch.reading_to - fetch.request.computed
+            fetch.request.fetched += gained
+            self.fetched_tokens += gained
+            self._scheduler.advance(fetch.request, fetch.reading_to)
+        fetch.reading_to = 0
+        self._proceed(fetch)
+
+    def _place(self, fetch: _Fetch) -> bool:
+        scheduler, request = self._scheduler, fetch.request
+        cached = scheduler.cached_prefix(request, fetch.length)
+        lacked = request.names[len(cached)] if len(cached) < fetch.length // scheduler.page_size else None
+        if lacked in self._leaders:
+            self._leaders[lacked].followers.append(fetch)
+            return True
+        if not scheduler.reserve(request, cached):
+            return False
+        if lacked:
+            fetch.leads = lacked
+            self._leaders[lacked] = fetch
+        self._proceed(fetch)
+        return True
+
+    def _proceed(self, fetch: _Fetch) -> None:
+        """Do whatever comes next for a fetch that something has happened to."""
+        request, size = fetch.request, self._scheduler.page_size
+        if fetch.reading_to:
+            return
+        if request.computed == fetch.length:
+            self._close(fetch)
+        if fetch.open:
+            if request.pages and fetch.offered > request.computed:
+                first, fetch.reading_to = request.computed // size, fetch.offered
+                self.tier.read(fetch.wanted, first, request.pages[first : -(-fetch.offered // size)])
+            return
+        if request.ended or request.computed < fetch.length:
+            self._scheduler.release(request)
+        if request.ended or fetch.resumed_at is not None:
+            del self._by_request[request], self._by_wanted[fetch.wanted]
+            if not request.ended:
+                self._scheduler.add(request)
+
+    def _close(self, fetch: _Fetch, failure: str | None = None) -> None:
+        if not fetch.open:
+            return
+        fetch.open = False
+        self.tier.close(fetch.wanted)
+        if fetch.leads:
+            del self._leaders[fetch.leads]
+            self._need_pages += fetch.followers
+        if failure:
+            self.failures += 1
+            if monotonic() > self._warned_at + 1:  # a dead peer fails hundreds at once
+                self._warned_at = monotonic()
+                source = fetch.wanted.source
+                log.warning(
+                    "computing what could not be fetched from %r: %s", (source.host, source.port), failure
+                )
