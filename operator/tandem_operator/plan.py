@@ -12,6 +12,9 @@ from typing import Literal
 from tandem.config.engine import Role
 from tandem.config.service import PoolSpec, ServiceSpec
 
+# "pending" has no machine yet. "dead" will not run again, and still has to be cleared away.
+WorkerState = Literal["pending", "starting", "ready", "stopping", "dead"]
+
 
 @dataclass(frozen=True)
 class Pool:
@@ -28,8 +31,7 @@ class Worker:
 
     id: str
     role: Role
-    # "pending" has no machine yet. "dead" will not run again, and still has to be cleared away.
-    state: Literal["pending", "starting", "ready", "stopping", "dead"]
+    state: WorkerState
     revision: str = ""
     started: float = 0.0  # on any clock: only the order matters
 

@@ -78,6 +78,18 @@ Engine = Annotated[
 ]
 
 
+class PodMetadata(Settings):
+    labels: dict[str, str] = Field({}, description="Labels to add. Tandem's own cannot be changed.")
+    annotations: dict[str, str] = Field({}, description="Annotations to add.")
+
+
+class PodTemplate(Settings):
+    """A patch of the pods that the operator builds."""
+
+    metadata: PodMetadata = Field(PodMetadata(), description="Added to each pod's metadata.")
+    spec: dict[str, Any] = Field({}, description="Part of a Kubernetes PodSpec, merged into Tandem's.")
+
+
 class PoolSpec(Settings):
     """The workers of one role."""
 
@@ -88,8 +100,8 @@ class PoolSpec(Settings):
         None, ge=1, le=1024, description="Most workers that the pool can be scaled to. Default: no limit."
     )
     engine: Engine = Field(EngineSettings(), description="Settings laid over `spec.engine` for this pool.")
-    pod_template: dict[str, Any] = Field(
-        {}, description="A patch of the pool's pod template. The container is named `worker`."
+    pod_template: PodTemplate = Field(
+        PodTemplate(), description="A patch of the pool's pod template. The container is named `worker`."
     )
 
     @model_validator(mode="after")
@@ -103,8 +115,8 @@ class RouterSpec(RouterSettings):
     """The routers: their settings, and how they run as pods."""
 
     replicas: int = Field(1, ge=1, le=1024, description="Router pods.")
-    pod_template: dict[str, Any] = Field(
-        {}, description="A patch of the routers' pod template. The container is named `router`."
+    pod_template: PodTemplate = Field(
+        PodTemplate(), description="A patch of the routers' pod template. The container is named `router`."
     )
 
     def settings(self) -> RouterSettings:
@@ -217,7 +229,7 @@ class WorkerPoolSpec(Settings):
         json_schema_extra=_rule(
             "self.replicas >= self.minReplicas"
             " && (!has(self.maxReplicas) || self.replicas <= self.maxReplicas)",
-            "must lie between the minReplicas and maxReplicas that the InferenceService gives this pool",
+            "replicas must lie between the pool's minReplicas and maxReplicas in the InferenceService",
             "replicas",
         )
     )

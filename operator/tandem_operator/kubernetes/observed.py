@@ -1,0 +1,40 @@
+"""One look at a service and its children: all that the operator's decisions may depend on."""
+
+from dataclasses import dataclass
+from datetime import datetime
+
+from tandem.config.engine import Role
+from tandem.config.service import ROLES
+from tandem_operator.kubernetes.objects import COMPONENT, MODEL, ROLE, Object, condition, is_deleting, label
+
+
+@dataclass(frozen=True)
+class Observed:
+    service: Object
+    children: list[Object]  # all that carry the service's label, the routers' pods among them
+    now: datetime
+
+    def of_kind(self, kind: str) -> list[Object]:
+        return [child for child in self.children if child["kind"] == kind]
+
+    def deployment(self) -> Object | None:
+        return next(iter(self.of_kind("Deployment")), None)
+
+    def pools(self) -> dict[Role, Object]:
+        return {pool["spec"]["role"]: pool for pool in self.of_kind("WorkerPool")}
+
+    def routers(self) -> list[Object]:
+        return [pod for pod in self.of_kind("Pod") if label(pod, COMPONENT) == "router"]
+
+    def workers(self, role: Role | None = None) -> list[Object]:
+        roles = (role,) if role else ROLES
+        return [pod for pod in self.of_kind("Pod") if label(pod, ROLE) in roles]
+
+
+def is_ready(pod: Object) -> bool:
+    return condition(pod, "Ready").get("status") == "True" and not is_deleting(pod)
+
+
+def ready_models(pods: list[Object]) -> set[str]:
+    """The digests of the models that at least one of `pods` is ready to serve."""
+    return {label(pod, MODEL) for pod in pods if is_ready(pod)}
