@@ -79,7 +79,6 @@ def attend(
     scale: float,
     window: int | None,
     any_wide: bool,
-    tiles: tuple[Tile, Tile] = (THIN, WIDE),
 ) -> None:
     """Write `out` for the tokens that are in some item.
 
@@ -96,13 +95,13 @@ def attend(
             q, cache, out, pages, positions, items, work.members, work.parts, work.partial, work.partial_lse,
             scale * math.log2(math.e), q.stride(0), cache.stride(0), pages.stride(0),
             kv_heads, group, head_dim, page_size, window or 0,
-            max(tile.queries, power_of_two(group)), 32 if big else tile.keys, block_dim, tile is tiles[1], second,
+            max(tile.queries, power_of_two(group)), 32 if big else tile.keys, block_dim, tile is WIDE, second,
             num_warps=tile.warps, num_stages=2 if big else tile.stages, **overlap(q.device),
         )  # fmt: skip
 
     if any_wide:
-        launch(work.wide, tiles[1], 2 * slots, second=False)
-    launch(work.thin, tiles[0], min(max(tokens * kv_heads * 2, 2 * slots), 18 * slots), second=any_wide)
+        launch(work.wide, WIDE, 2 * slots, second=False)
+    launch(work.thin, THIN, min(max(tokens * kv_heads * 2, 2 * slots), 18 * slots), second=any_wide)
     block_heads, block_parts = (1, 16) if tokens <= 16 else (min(16, power_of_two(heads)), 2)
     _merge[(tokens, -(-heads // block_heads))](
         out, work.parts, work.partial, work.partial_lse, heads, head_dim, block_heads, block_parts, block_dim,

@@ -111,7 +111,7 @@ def _rope_and_store(
     target = (
         cache_ptr + slot // PAGE * page_stride + ((head - Q_HEADS) * PAGE + slot % PAGE) * 2 * HALF + column
     )
-    cached = inside & (head >= Q_HEADS) & (slot >= 0)
+    cached = inside & (head >= tl.where(slot < 0, Q_HEADS + 2 * KV_HEADS, Q_HEADS))
     tl.store(target, new_low, cached)
     tl.store(target + HALF, new_high, cached)
 

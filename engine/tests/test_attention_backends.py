@@ -1,0 +1,163 @@
+"""Work lists cover what they should, and each backend agrees with plain attention."""
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tandem.layers.attention import HeadShape
+from tandem.layers.backends import triton as triton_backend
+from tandem.layers.backends.base import Entries
+from tandem.layers.backends.plain import PlainBackend
+from tandem.layers.backends.sharing import shared_prefixes
+from tandem.layers.backends.triton import TritonBackend
+from tandem.layers.backends.worklist import Machine, make_worklist
+from tandem.runner.state import DeviceState
+from tandem_kernels.suite import TRITON
+
+
+def lay_out(requests, page_size):
+    """requests: (path, own computed tokens, count). A path is a list of (name, length) of shared segments."""
+    requests = sorted(requests, key=lambda request: -request[2])
+    ids, tables, starts = {}, [], []
+    for row, (path, own, count) in enumerate(requests):
+        owners = [tuple(path[: i + 1]) for i, (_, length) in enumerate(path) for _ in range(length // page_size)]
+        starts.append(len(owners) * page_size + own)
+        owners += [row] * -(-(own + count) // page_size)
+        tables.append([ids.setdefault((owner, i), len(ids)) for i, owner in enumerate(owners)])
+    pages = np.zeros((len(requests), max(map(len, tables))), np.int32)
+    shuffled = np.random.default_rng(0).permutation(len(ids))
+    for row, table in enumerate(tables):
+        pages[row, : len(table)] = shuffled[table]
+    counts = np.array([count for *_, count in requests], np.int32)
+    columns = (np.arange(len(requests)), starts, counts, counts.cumsum() - counts)
+    return Entries(*np.array(columns, np.int32)), pages
+
+
+SEGMENT = st.tuples(st.sampled_from("ab"), st.sampled_from([80, 1024, 4200]))
+REQUEST = st.tuples(st.lists(SEGMENT, max_size=3), st.integers(0, 700), st.sampled_from([1, 1, 1, 3, 9, 33, 70]))
+
+
+@settings(max_examples=60, deadline=None, derandomize=True)
+@given(st.lists(REQUEST, min_size=1, max_size=24), st.sampled_from([16, 64]), st.booleans())
+def test_every_visible_key_is_read_once_and_from_the_tokens_own_pages(requests, page_size, cut):
+    entries, pages = lay_out(requests, page_size)
+    tokens = int(entries.counts.sum())
+    groups = shared_prefixes(pages, entries.rows, entries.starts, page_size, 64)
+    work = make_worklist(entries, groups, tokens + 3, Machine(4, 32, 8, 132, tokens), cut)
+
+    members = np.concatenate([np.arange(tokens), work.members])
+    rows = np.repeat(entries.rows, entries.counts)
+    positions = np.arange(tokens) + np.repeat(entries.starts - entries.firsts, entries.counts)
+    ranges = [[] for _ in range(tokens)]
+    for items, most in ((work.thin, 4), (work.wide, 32)):
+        for row, member, count, start, end, part in items.tolist():
+            assert 0 < count <= most
+            assert start % 64 == 0
+            held = slice(start // page_size, -(-end // page_size))
+            for token in members[member : member + count]:
+                assert (pages[row, held] == pages[rows[token], held]).all()
+                ranges[token].append((part, start, end))
+    for token, found in enumerate(ranges):
+        parts, starts, ends = zip(*sorted(found), strict=True)
+        assert parts == tuple(range(len(found)))
+        assert starts == (0, *ends[:-1])
+        assert ends[-1] > positions[token]
+        assert work.parts[token + 1] - work.parts[token] == (len(found) if len(found) > 1 else 0)
+    assert work.parts[-1] == work.parts[tokens]
+
+
+def test_many_and_nested_prefixes_are_each_found_once():
+    system, tools, other = ("a", 2048), ("b", 1024), ("c", 4096)
+    paths = [[system, tools]] * 5 + [[system]] * 3 + [[other]] * 2 + [[]] * 4
+    entries, pages = lay_out([(path, 300, 1) for path in paths], 16)
+    groups = shared_prefixes(pages, entries.rows, entries.starts, 16, 64)
+    assert sorted((sorted(group.members), group.start, group.end) for group in groups) == [
+        ([0, 1, 2, 3, 4], 2048, 3072),
+        ([0, 1, 2, 3, 4, 5, 6, 7], 0, 2048),
+        ([8, 9], 0, 4096),
+    ]
+
+
+def test_a_prefix_too_short_to_pay_makes_no_group():
+    entries, pages = lay_out([([("a", 512)], 3000, 1)] * 4, 16)
+    assert shared_prefixes(pages, entries.rows, entries.starts, 16, 64) == []
+
+
+class Bench:
+    """A step's worth of random queries and pages. All that no request may read is NaN."""
+
+    def __init__(self, requests, shape, page_size, dtype, device, layers=2):
+        self.entries, self.pages = entries, pages = lay_out(requests, page_size)
+        self.tokens = tokens = int(entries.counts.sum())
+        self.state = state = DeviceState(len(pages), pages.shape[1] * page_size, page_size, tokens, 1, device, TRITON)
+        state.rows.pages[:] = torch.from_numpy(pages)
+        positions = np.arange(tokens) + np.repeat(entries.starts - entries.firsts, entries.counts)
+        state.inputs.positions[:tokens] = torch.from_numpy(positions)
+        page_shape = (2, shape.kv_heads, page_size, shape.head_dim)
+        self.cache = torch.empty(pages.max() + 1, layers, *page_shape, dtype=dtype, device=device)[:, -1]
+        self.cache.copy_(torch.randn(self.cache.shape, device=device))
+        for row, end in enumerate(entries.starts + entries.counts):
+            self.cache[pages[row, (end - 1) // page_size], :, :, (end - 1) % page_size + 1 :] = torch.nan
+        qkv = torch.randn(tokens, shape.heads + 2 * shape.kv_heads, shape.head_dim, device=device) * 2
+        self.q = qkv.to(dtype)[:, : shape.heads]
+        self.triton = TritonBackend(shape, page_size, state.rows, state.inputs, state.words)
+
+    def attend(self, backend, window=None):
+        attend = backend.plan(self.entries, self.pages, self.tokens, self.state.write)
+        self.state.write(self.state.last, np.zeros(1, np.int32))
+        self.state.flush()
+        return attend(self.q, self.cache, 0.11, window)
+
+    def exact(self, window=None):
+        attend = PlainBackend(self.state.rows.pages).plan(self.entries, self.pages, self.tokens, None)
+        return attend(self.q.float(), self.cache.float(), 0.11, window)
+
+
+OUTER, INNER = ("a", 640), ("b", 1088)
+MIXED = [([], 0, 1), ([], 700, 1), ([], 0, 90), ([], 530, 45), ([OUTER], 3, 2), ([OUTER], 40, 11)]
+MIXED += [([OUTER, INNER], own, 1) for own in (0, 5, 64, 100, 17, 30)]
+
+
+@pytest.mark.parametrize(
+    ("shape", "page_size", "window"), [(HeadShape(8, 2, 32), 64, None), (HeadShape(3, 1, 24), 16, 150)]
+)
+def test_triton_attention_equals_plain_attention(shape, page_size, window, dtype, device, assert_near):
+    bench = Bench(MIXED, shape, page_size, dtype, device)
+    assert len(shared_prefixes(bench.pages, bench.entries.rows, bench.entries.starts, page_size, 64)) == 2
+    assert_near(bench.attend(bench.triton, window), bench.exact(window))
+
+
+def test_a_step_with_too_many_partial_results_is_planned_more_plainly(device, assert_near, monkeypatch):
+    monkeypatch.setattr(triton_backend, "MOST_PARTS", 8)
+    bench = Bench(MIXED, HeadShape(4, 1, 16), 64, torch.float32, device)
+    assert_near(bench.attend(bench.triton), bench.exact())
+
+
+REAL = {
+    "one stream": [([], 9000, 1)],
+    "decodes": [([], 13 * i, 1) for i in range(100)],
+    "agents": [([(i % 2, 4096)], 7 * i, 1 if i > 3 else 20 * i + 9) for i in range(80)],
+    "prompts": [([], 0, 2100), ([], 3001, 700), ([], 50, 100), *MIXED],
+}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("step", REAL)
+def test_triton_attention_at_a_real_models_shape_in_a_pool_past_32_bit_offsets(step, device, assert_near):
+    layers = 2**31 // (2 * 8 * 64 * 128) // int(lay_out(REAL[step], 64)[1].max()) * 2
+    bench = Bench(REAL[step], HeadShape(32, 8, 128), 64, torch.bfloat16, device, layers)
+    assert_near(bench.attend(bench.triton), bench.exact())
+
+
+@pytest.mark.gpu
+def test_flashinfer_attention_equals_plain_attention(device, assert_near):
+    from tandem.layers.backends.flashinfer import FlashInferBackend
+
+    shape = HeadShape(32, 8, 128)
+    layers = 2**31 // (2 * 8 * 64 * 128) // int(lay_out(REAL["prompts"], 64)[1].max()) * 2
+    bench = Bench(REAL["prompts"], shape, 64, torch.bfloat16, device, layers)
+    backend = FlashInferBackend(bench.triton, shape, 64, torch.bfloat16, device)
+    assert backend.plan(bench.entries, bench.pages, bench.tokens, lambda *_: None) not in backend.replayable
+    assert_near(bench.attend(backend), bench.exact())
