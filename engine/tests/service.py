@@ -1,6 +1,7 @@
 """The real `tandem serve` as a fixture: `with serve(model, "--prefill=1", "--decode=1") as service:`."""
 
 import contextlib
+import json
 import os
 import socket
 import subprocess
@@ -14,7 +15,7 @@ import httpx
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
-TANDEM = (sys.executable, "-m", "tandem")
+TANDEM = (sys.executable, "-P", "-m", "tandem")
 
 
 def free_port():
@@ -120,3 +121,10 @@ def serve(model, *flags, **options):
     with launch(model, *flags, **options) as service:
         wait_until(service.healthy, timeout=240, what="/health")
         yield service
+
+
+def printed_request(service):
+    """Run the request that the service printed, as its user would, and return the answer."""
+    wait_until(lambda: "Ctrl-C" in service.log())
+    request = "curl " + service.log().partition("\ncurl ")[2].partition("\n\n")[0]
+    return json.loads(subprocess.check_output(request, shell=True, env={"PATH": os.environ["PATH"]}))

@@ -31,7 +31,7 @@ def main(argv: list[str]) -> int:
     if "--one-batch" in argv:
         if not importlib.util.find_spec("torch"):
             raise SetupError("--one-batch runs the model, and needs torch: install Tandem's gpu or cpu extra")
-        from tandem.runner import one_batch
+        from tandem.bench import one_batch
 
         return one_batch.main([word for word in argv if word != "--one-batch"])
     args = parse(argv)

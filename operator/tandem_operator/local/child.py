@@ -51,7 +51,7 @@ class Child:
         """After `close`: how it ended, in words."""
         code = self._process.returncode
         if self._error:
-            return f"ended: {' '.join(self._error)}"
+            return f"ended: {' '.join(self._error).strip()}"
         return (
             f"was ended by signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exited with {code}"
         )

@@ -1,6 +1,7 @@
 """Serve a model on this machine: a router and its workers, with no cluster."""
 
 import argparse
+import importlib.util
 from pathlib import Path
 
 from pydantic import ValidationError
@@ -18,7 +19,12 @@ def main(argv: list[str]) -> int:
     from tandem_operator.local.supervisor import serve
 
     args = parser().parse_args(argv)
-    serve(spec_from(args), args.host, args.port)
+    spec = spec_from(args)
+    if not importlib.util.find_spec("torch"):
+        raise SetupError(
+            "workers need torch: install Tandem with its cpu or gpu extra, as in `pip install '.[gpu]'`"
+        )
+    serve(spec, args.host, args.port)
     return 0
 
 

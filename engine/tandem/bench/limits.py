@@ -1,0 +1,55 @@
+"""The least time that a step can take on this device: by its memory, or by its arithmetic."""
+
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+from tandem.layers.parts import Parts
+
+
+class Ceilings(NamedTuple):
+    bytes_a_second: float
+    flops: float
+
+
+class Limit(NamedTuple):
+    seconds: float
+    bound: str  # "memory" or "compute"
+
+
+def measure_ceilings(device: torch.device, dtype: torch.dtype) -> Ceilings:
+    """From a large copy, counting bytes read and written, and a large matrix product."""
+    side = 8192 if device.type == "cuda" else 1024
+    source, target = torch.ones(2, side << 16, dtype=torch.uint8, device=device)
+    matrix = torch.randn(side, side, device=device).to(dtype)
+
+    def best(work: Callable[[], object]) -> float:
+        times = []
+        for _ in range(4):
+            start = time.perf_counter()
+            for _ in range(5):
+                work()
+            if device.type == "cuda":
+                torch.cuda.synchronize()
+            times.append((time.perf_counter() - start) / 5)
+        return min(times)
+
+    return Ceilings(
+        2 * source.nbytes / best(lambda: target.copy_(source)),
+        2 * side**3 / best(lambda: matrix @ matrix.t()),
+    )
+
+
+def step_limit(parts: Parts, ceilings: Ceilings, batch: int, start: int, count: int) -> Limit:
+    """For `batch` requests that each compute `count` tokens from position `start`, and sample one."""
+    *layers, head = (linear.product.weight for linear in parts.linears)
+    moved = sum(weight.nbytes for weight in (*layers, head))
+    flops = 2.0 * batch * (count * sum(weight.numel() for weight in layers) + head.numel())
+    for layer in parts.attentions:
+        heads, kv_heads, head_dim = layer.shape
+        keys = min(start + (count + 1) / 2, layer.window or start + count)
+        moved += batch * 2 * kv_heads * head_dim * parts.dtype.itemsize * int(max(keys, count))
+        flops += 4 * batch * count * keys * heads * head_dim
+    return max(Limit(moved / ceilings.bytes_a_second, "memory"), Limit(flops / ceilings.flops, "compute"))
