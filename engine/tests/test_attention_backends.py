@@ -22,7 +22,9 @@ def lay_out(requests, page_size):
     requests = sorted(requests, key=lambda request: -request[2])
     ids, tables, starts = {}, [], []
     for row, (path, own, count) in enumerate(requests):
-        owners = [tuple(path[: i + 1]) for i, (_, length) in enumerate(path) for _ in range(length // page_size)]
+        owners = [
+            tuple(path[: i + 1]) for i, (_, length) in enumerate(path) for _ in range(length // page_size)
+        ]
         starts.append(len(owners) * page_size + own)
         owners += [row] * -(-(own + count) // page_size)
         tables.append([ids.setdefault((owner, i), len(ids)) for i, owner in enumerate(owners)])
@@ -36,7 +38,9 @@ def lay_out(requests, page_size):
 
 
 SEGMENT = st.tuples(st.sampled_from("ab"), st.sampled_from([80, 1024, 4200]))
-REQUEST = st.tuples(st.lists(SEGMENT, max_size=3), st.integers(0, 700), st.sampled_from([1, 1, 1, 3, 9, 33, 70]))
+REQUEST = st.tuples(
+    st.lists(SEGMENT, max_size=3), st.integers(0, 700), st.sampled_from([1, 1, 1, 3, 9, 33, 70])
+)
 
 
 @settings(max_examples=60, deadline=None, derandomize=True)
@@ -45,7 +49,7 @@ def test_every_visible_key_is_read_once_and_from_the_tokens_own_pages(requests, 
     entries, pages = lay_out(requests, page_size)
     tokens = int(entries.counts.sum())
     groups = shared_prefixes(pages, entries.rows, entries.starts, page_size, 64)
-    work = make_worklist(entries, groups, tokens + 3, Machine(4, 32, 8, 132, tokens), cut)
+    work = make_worklist(entries, groups, tokens + 3, Machine(4, 32, 8, 132, 264, tokens), cut)
 
     members = np.concatenate([np.arange(tokens), work.members])
     rows = np.repeat(entries.rows, entries.counts)
@@ -91,7 +95,9 @@ class Bench:
     def __init__(self, requests, shape, page_size, dtype, device, layers=2):
         self.entries, self.pages = entries, pages = lay_out(requests, page_size)
         self.tokens = tokens = int(entries.counts.sum())
-        self.state = state = DeviceState(len(pages), pages.shape[1] * page_size, page_size, tokens, 1, device, TRITON)
+        self.state = state = DeviceState(
+            len(pages), pages.shape[1] * page_size, page_size, tokens, 1, device, TRITON
+        )
         state.rows.pages[:] = torch.from_numpy(pages)
         positions = np.arange(tokens) + np.repeat(entries.starts - entries.firsts, entries.counts)
         state.inputs.positions[:tokens] = torch.from_numpy(positions)

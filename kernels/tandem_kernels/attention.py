@@ -26,10 +26,11 @@ class Tile(NamedTuple):
     keys: int
     warps: int
     stages: int
+    programs: int  # the most that are launched for each processor
 
 
-THIN = Tile(16, 64, 4, 3)  # bound by memory: decodes
-WIDE = Tile(128, 64, 8, 3)  # bound by arithmetic: prompts and shared prefixes
+THIN = Tile(16, 64, 4, 5, 18)  # bound by memory: decodes
+WIDE = Tile(128, 64, 8, 5, 1)  # bound by arithmetic: prompts and shared prefixes
 
 
 class Work(NamedTuple):
@@ -100,8 +101,8 @@ def attend(
         )  # fmt: skip
 
     if any_wide:
-        launch(work.wide, WIDE, 2 * slots, second=False)
-    launch(work.thin, THIN, min(max(tokens * kv_heads * 2, 2 * slots), 18 * slots), second=any_wide)
+        launch(work.wide, WIDE, WIDE.programs * slots, second=False)
+    launch(work.thin, THIN, min(max(tokens * kv_heads * 2, 2 * slots), THIN.programs * slots), second=any_wide)
     block_heads, block_parts = (1, 16) if tokens <= 16 else (min(16, power_of_two(heads)), 2)
     _merge[(tokens, -(-heads // block_heads))](
         out, work.parts, work.partial, work.partial_lse, heads, head_dim, block_heads, block_parts, block_dim,

@@ -6,7 +6,9 @@ from tandem_kernels.rope import rope_and_store, rope_and_store_reference
 
 
 @pytest.mark.parametrize(("heads", "kv_heads", "dim", "normed"), [(32, 8, 128, True), (9, 3, 80, False)])
-def test_queries_turn_and_only_real_tokens_reach_the_cache(heads, kv_heads, dim, normed, dtype, device, assert_near):
+def test_queries_turn_and_only_real_tokens_reach_the_cache(
+    heads, kv_heads, dim, normed, dtype, device, assert_near
+):
     qkv = torch.randn(5, heads + 2 * kv_heads, dim, device=device).to(dtype)
     pool = torch.randn(4, 3, 2, kv_heads, 16, dim, device=device).to(dtype)
     turn = torch.rand(50, dim // 2, device=device) * 6.3

@@ -1,6 +1,13 @@
 import torch
 
-from tandem_kernels.rows import Inputs, Rows, gather_inputs, gather_inputs_reference, write_runs, write_runs_reference
+from tandem_kernels.rows import (
+    Inputs,
+    Rows,
+    gather_inputs,
+    gather_inputs_reference,
+    write_runs,
+    write_runs_reference,
+)
 
 
 def test_runs_land_where_their_table_says(device):

@@ -10,7 +10,6 @@ from tandem_kernels.suite import Suite
 class Linear:
     def __init__(self, product: Product, kernels: Suite) -> None:
         self.product = product
-        self.adds = False  # whether it has been seen to feed the residual stream
         self.tuned: list[tuple[int, Method]] = []  # (most tokens, method), ascending; the last has no bound
         self._matmul = kernels.matmul
 
@@ -20,7 +19,6 @@ class Linear:
 
     def add_to(self, residual: Tensor, x: Tensor) -> None:
         """residual: [tokens, outputs], changed in place."""
-        self.adds = True
         self._matmul(x, self.product, self._method(x.shape[0]), residual, add=True)
 
     def _method(self, tokens: int) -> Method:

@@ -3,6 +3,7 @@
 import importlib.util
 import logging
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,7 +24,7 @@ from tandem.models.registry import read_config
 from tandem.protocol.messages import Sampling
 from tandem.protocol.status import Capacity
 from tandem.runner import memory, tuning
-from tandem.runner.forward import Forward
+from tandem.runner.forward import Forward, sizes_up_to
 from tandem.runner.kernel_cache import use_kernel_cache
 from tandem.runner.runner import Runner
 from tandem.runner.state import DeviceState
@@ -52,7 +53,12 @@ def load_runner(model: str, settings: EngineSettings, progress: Progress) -> Run
 
 
 def load_model(name: str, settings: EngineSettings, progress: Progress) -> Loaded:
-    device = _device(settings)
+    device = choose_device(settings)
+    if device.type == "cuda":
+        use_kernel_cache(settings.kernel_cache)
+        torch.cuda.set_stream(
+            torch.cuda.Stream()
+        )  # on the default one, steps would wait for Mooncake's copies
     kernels = _kernels(device, settings)
     progress("reading the config")
     make, config = read_config(model_folder(name, weights=False))
@@ -102,11 +108,9 @@ def make_runner(loaded: Loaded, settings: EngineSettings, progress: Progress) ->
     runner = Runner(capacity, pool, state, backend, forward, kernels)
     if device.type == "cuda":
         progress("preparing kernels")
-        _trial_step(runner, 1)
-        if not tuning.apply_tuning(
-            parts.linears, tuning.tuning_file(use_kernel_cache(settings.kernel_cache), device)
-        ):
+        if not tuning.apply_tuning(parts.linears, _tuning_file(device, settings)):
             log.info("matrix kernels are not tuned for this model and GPU: `tandem warmup MODEL` does that")
+        _trial_step(runner, 1)
         if backend.replayable:
             _clear_step(state, backend, step_tokens)
             forward.capture(
@@ -116,7 +120,21 @@ def make_runner(loaded: Loaded, settings: EngineSettings, progress: Progress) ->
     return runner
 
 
-def _device(settings: EngineSettings) -> torch.device:
+def tune_products(loaded: Loaded, settings: EngineSettings) -> tuning.Timings:
+    """Time the matrix methods at each size that a step is padded to, for every later start on such a GPU."""
+    step_tokens = settings.step_tokens or STEP_TOKENS["cuda"]
+    by_entries = sizes_up_to(min(settings.max_running, step_tokens))
+    by_tokens = sorted({*sizes_up_to(step_tokens), step_tokens // 2 or 1, step_tokens})
+    linears = loaded.parts.linears
+    file = _tuning_file(loaded.parts.device, settings)
+    return tuning.tune(linears[:-1], by_tokens, file) | tuning.tune(linears[-1:], by_entries, file)
+
+
+def _tuning_file(device: torch.device, settings: EngineSettings) -> Path:
+    return tuning.tuning_file(use_kernel_cache(settings.kernel_cache), device)
+
+
+def choose_device(settings: EngineSettings) -> torch.device:
     if settings.device == "cpu" or (settings.device == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")
     if not torch.cuda.is_available():
@@ -124,9 +142,6 @@ def _device(settings: EngineSettings) -> torch.device:
         raise SetupError(
             f"the device is cuda, but {cause}: set `engine.device: cpu` (--device cpu) to go without"
         )
-    use_kernel_cache(settings.kernel_cache)
-    # The default stream would make every step wait for Mooncake's copies.
-    torch.cuda.set_stream(torch.cuda.Stream())
     return torch.device("cuda", torch.cuda.current_device())
 
 

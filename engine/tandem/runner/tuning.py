@@ -37,19 +37,18 @@ def apply_tuning(linears: list[Linear], file: Path) -> bool:
     return all(linear.tuned for linear in linears)
 
 
-def tune(linears: list[Linear], sizes: Callable[[Linear], list[int]], file: Path) -> Timings:
-    """Time every candidate at each of a product's `sizes`, and add the winners to `file`."""
+def tune(linears: list[Linear], sizes: list[int], file: Path) -> Timings:
+    """Time every candidate at each of `sizes`, and add the winners to `file`."""
     kinds: dict[str, list[Linear]] = {}
     for linear in linears:
         kinds.setdefault(_kind(linear), []).append(linear)
     with ThreadPoolExecutor() as compilers, triton.AsyncCompileMode(compilers), _compile_only():
         for alike in kinds.values():
-            for tokens in sizes(alike[0]):
+            for tokens in sizes:
                 for launches in _chains(alike, tokens).values():
                     launches[0]()
     timings: Timings = {
-        kind: {tokens: _time(_chains(alike, tokens)) for tokens in sizes(alike[0])}
-        for kind, alike in kinds.items()
+        kind: {tokens: _time(_chains(alike, tokens)) for tokens in sizes} for kind, alike in kinds.items()
     }
     best = {
         kind: [(tokens, min(times, key=times.__getitem__)) for tokens, times in by_size.items()]
@@ -63,19 +62,20 @@ def tune(linears: list[Linear], sizes: Callable[[Linear], list[int]], file: Path
 
 def _kind(linear: Linear) -> str:
     weight, bias, norm, gated = linear.product
-    extras = {"bias": bias is not None, "norm": norm is not None, "gate": gated, "residual": linear.adds}
+    extras = {"bias": bias is not None, "norm": norm is not None, "gate": gated}
     return " ".join([f"{weight.shape[0]}x{weight.shape[1]}", str(weight.dtype), *filter(extras.get, extras)])
 
 
 def _chains(alike: list[Linear], tokens: int) -> dict[Method, list[Callable[[], object]]]:
     weight = alike[0].product.weight
     x = torch.randn(tokens, weight.shape[1], dtype=weight.dtype, device=weight.device)
-    residual = x.new_zeros(tokens, weight.shape[0]) if alike[0].adds else None
+    adds = (
+        alike[0].product.norm is None
+    )  # a product either reads the residual stream, by a norm, or adds to it
+    residual = x.new_zeros(tokens, weight.shape[0]) if adds else None
     layers = alike[: LAUNCHES if tokens > 256 or weight.nbytes > 1 << 25 else None]
     return {
-        method: [
-            partial(matmul.matmul, x, linear.product, method, residual, linear.adds) for linear in layers
-        ]
+        method: [partial(matmul.matmul, x, linear.product, method, residual, adds) for linear in layers]
         for method in matmul_choice.candidates(alike[0].product, tokens)
     }
 

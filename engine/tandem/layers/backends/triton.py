@@ -24,8 +24,9 @@ class TritonBackend:
         """`words(n)` gives n int32 on the device that a step's `write` can reach."""
         device, step_tokens, group = rows.pages.device, len(inputs.tokens), shape.heads // shape.kv_heads
         self._pages, self._positions, self._page_size = rows.pages, inputs.positions, page_size
-        tokens = (attention.tile_tokens(tile, group) for tile in (attention.THIN, attention.WIDE))
-        self._machine = Machine(*tokens, shape.kv_heads, processors(device), step_tokens)
+        thin, wide = (attention.tile_tokens(tile, group) for tile in (attention.THIN, attention.WIDE))
+        slots = processors(device)
+        self._machine = Machine(thin, wide, shape.kv_heads, slots, slots * attention.WIDE.programs, step_tokens)
         # Each item has a token of its own or makes a partial result, and so does each listed member.
         most_items = 1 + attention.ITEM_WORDS * (step_tokens + MOST_PARTS)
         self._work = attention.Work(

@@ -23,6 +23,7 @@ class Machine(NamedTuple):
     wide_tokens: int
     kv_heads: int
     processors: int
+    wide_programs: int  # that run side by side
     listed_at: int  # `members` counts up from 0 until here; the tokens of groups are listed from here on
 
 
@@ -138,7 +139,7 @@ def _wide_keys(items: Ints, machine: Machine) -> int:
     total = (keys.sum() + WIDE_SETUP_KEYS * pieces.sum(axis=1)) * machine.kv_heads
     longest = sizes + WIDE_SETUP_KEYS
     long_ones = (pieces * (keys > sizes[:, None] * 3 // 4)).sum(axis=1) * machine.kv_heads
-    finish = np.maximum(total / machine.processors, -(-long_ones // machine.processors) * longest)
+    finish = np.maximum(total / machine.wide_programs, -(-long_ones // machine.wide_programs) * longest)
     return int(sizes[finish.argmin()])
 
 
