@@ -177,6 +177,16 @@ class ServiceSpec(Settings):
         None, description="A volume that keeps models from the hub. Default: each pod fetches its own copy."
     )
 
+    # The API server checks each `engine` alone. What a pool and the service give together is checked here.
+    @model_validator(mode="after")
+    def _check_merged_engines(self) -> Self:
+        for role in self.pools():
+            try:
+                _check_engine(self.engine_of(role))
+            except ValueError as error:
+                raise ValueError(f"with {role}.engine laid over engine, {error}") from None
+        return self
+
     def pools(self) -> dict[Role, PoolSpec]:
         """The service's pools by role. There is always at least one."""
         given = {role: pool for role in ROLES if (pool := getattr(self, role)) is not None}
