@@ -248,7 +248,6 @@ class Scheduler:
         """Take its row now, and its pages once no step uses them."""
         self._free_rows.append(request.row)
         request.row = NO_ROW
-        request.check_at = request.computed
         if request is self._chunked:
             self._chunked = None
         else:
@@ -257,6 +256,7 @@ class Scheduler:
             self._in_flight[-1].leaving.append(request)
         else:
             self._settle(request)
+        request.check_at = request.computed  # a `schedule` under way must pass over it
 
     def _settle(self, request: Request) -> None:
         self.release(request)

@@ -93,6 +93,8 @@ class Mooncake:
         os.environ.setdefault("MC_LOG_LEVEL", "ERROR")
         os.environ.setdefault("MC_TCP_ENABLE_CONNECTION_POOL", "1")
         os.environ.setdefault("MC_TCP_SLICE_SIZE", str(1 << 20))
+        if self._host.startswith("["):
+            os.environ["MC_USE_IPV6"] = "1"
         if switch := {"tcp": "MC_FORCE_TCP", "ipc": "MC_INTRANODE_NVLINK"}.get(self.transport):
             os.environ[switch] = "1"
         try:
