@@ -94,7 +94,9 @@ class Reconciler:
                 settled.add(_pair(change.obj, after))
             if not (before and after and _content(before) == _content(after)):
                 wrote = True
-                log.info("%s/%s: %s %s %s %s", *key, change.verb, kind, name, change.reason)
+                log.info(
+                    "%s/%s: %s %s %s%s", *key, change.verb, kind, name, change.reason and f": {change.reason}"
+                )
         self._settled[key] = settled
         return wrote, refusal
 

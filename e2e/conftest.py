@@ -1,0 +1,142 @@
+"""One Helm install and one volume of models for the whole run. All of it is removed at the end."""
+
+import io
+import json
+import tarfile
+
+import pytest
+from kube import (
+    CHECKOUT,
+    HUB_ID,
+    NAMESPACE,
+    OPERATOR_NAMESPACE,
+    OPERATOR_PODS,
+    Service,
+    apply,
+    get,
+    kubectl,
+    run,
+)
+
+from tiny_models import tiny_model
+
+CRDS = ("inferenceservices.serving.tandem.dev", "workerpools.serving.tandem.dev")
+STRANGE_ARCHITECTURE = {"model_type": "mamba", "architectures": ["MambaForCausalLM"]}
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--slim-image", default="localhost/tandem:e2e", help="The operator's and routers' image."
+    )
+    parser.addoption("--worker-image", default="localhost/tandem-worker:e2e", help="The workers' image.")
+    parser.addoption("--device", default="auto", help="`cpu` for a cluster without GPUs.")
+    parser.addoption(
+        "--ingress", default="127.0.0.1:8080", help="HOST:PORT of the default ingress controller."
+    )
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    """The cluster is gone by the time that anyone reads a failure, so the report carries its state."""
+    report = yield
+    if report.failed:
+        logs = ("logs", "--prefix", "--ignore-errors", "--tail=30", "--max-log-requests=50", "--selector")
+        state = kubectl("get", "tandem,pods", "-o=wide") + kubectl(*logs, "serving.tandem.dev/service")
+        report.sections.append(
+            ("cluster", state + kubectl(*logs, OPERATOR_PODS, namespace=OPERATOR_NAMESPACE))
+        )
+    return report
+
+
+@pytest.fixture(scope="session", autouse=True)
+def operator(request):
+    if get("crd", CRDS[0]):
+        pytest.exit(
+            "Tandem is already installed in this cluster, and the tests would remove it", returncode=1
+        )
+    request.addfinalizer(uninstall)
+    # Every pod of the run, the operator's too, has to pass the strictest Pod Security level.
+    labels = {"pod-security.kubernetes.io/enforce": "restricted"}
+    for name in (NAMESPACE, OPERATOR_NAMESPACE):
+        apply({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name, "labels": labels}})
+    images = {"slim": request.config.option.slim_image, "worker": request.config.option.worker_image}
+    run(
+        *("helm", "install", "tandem", CHECKOUT / "charts/tandem", f"--namespace={OPERATOR_NAMESPACE}"),
+        *("--set-json", f"images={json.dumps(images)}", "--wait", "--timeout=5m"),
+    )
+
+
+def uninstall():
+    run("helm", "uninstall", "tandem", f"--namespace={OPERATOR_NAMESPACE}", "--ignore-not-found")
+    kubectl("delete", "namespace", NAMESPACE, OPERATOR_NAMESPACE, "--ignore-not-found", "--wait=false")
+    kubectl("delete", "crd", *CRDS, "--ignore-not-found")
+
+
+@pytest.fixture(scope="session")
+def models(request, operator):
+    """The claim `models`, which holds `tiny`, `strange`, and `tiny` again as the hub's cache would."""
+    claim = {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "1Gi"}}}
+    apply(
+        {"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": {"name": "models"}, "spec": claim}
+    )
+    container = {
+        "name": "loader",
+        "image": request.config.option.slim_image,
+        "command": ["sleep", "3600"],
+        "volumeMounts": [{"name": "models", "mountPath": "/models"}],
+        "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}},
+    }
+    user = {"runAsNonRoot": True, "runAsUser": 65532, "fsGroup": 65532}
+    pod = {
+        "containers": [container],
+        "volumes": [{"name": "models", "persistentVolumeClaim": {"claimName": "models"}}],
+        "securityContext": user | {"seccompProfile": {"type": "RuntimeDefault"}},
+        "terminationGracePeriodSeconds": 1,
+    }
+    apply({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "loader"}, "spec": pod})
+    archive = model_archive()
+    kubectl("wait", "pod/loader", "--for=condition=Ready", "--timeout=5m")
+    kubectl("exec", "--stdin", "loader", "--", "tar", "-xC", "/models", stdin=archive)
+    kubectl("delete", "pod", "loader", "--wait=false")
+
+
+def model_archive():
+    tiny = {file.name: file.read_bytes() for file in tiny_model().iterdir()}
+    strange = tiny | {
+        "config.json": json.dumps(json.loads(tiny["config.json"]) | STRANGE_ARCHITECTURE).encode()
+    }
+    cached, commit = f"hub/models--{HUB_ID.replace('/', '--')}", "0" * 40
+    folders = {
+        "tiny": tiny,
+        "strange": strange,
+        f"{cached}/snapshots/{commit}": tiny,
+        f"{cached}/refs": {"main": commit.encode()},
+    }
+    buffer = io.BytesIO()
+    with tarfile.open(fileobj=buffer, mode="w") as archive:
+        for folder, files in folders.items():
+            for name, content in files.items():
+                entry = tarfile.TarInfo(f"{folder}/{name}")
+                entry.size = len(content)
+                archive.addfile(entry, io.BytesIO(content))
+    return buffer.getvalue()
+
+
+@pytest.fixture(scope="session")
+def tiny_spec(request, models):
+    engine = {"device": request.config.option.device, "dtype": "float32", "kvTokens": 4096}
+    return {"model": "pvc://models/tiny", "engine": engine}
+
+
+@pytest.fixture
+def create(tiny_spec):
+    """Makes services of the tiny model with some fields changed, and deletes them after the test."""
+    made = []
+
+    def create(name, **changes):
+        made.append(Service(name, tiny_spec | changes))
+        return made[-1]
+
+    yield create
+    for service in made:
+        service.delete()

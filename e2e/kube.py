@@ -1,0 +1,133 @@
+"""The cluster as a user sees it: through kubectl and helm."""
+
+import json
+import subprocess
+import time
+from pathlib import Path
+
+CHECKOUT = Path(__file__).resolve().parents[1]
+NAMESPACE = "tandem-e2e"
+OPERATOR_NAMESPACE = "tandem-e2e-operator"
+OPERATOR_PODS = "app.kubernetes.io/name=tandem-operator"
+LABEL = "serving.tandem.dev"
+HUB_ID = "tandem-e2e/tiny"  # in the tests' model cache only
+CHILD_KINDS = "workerpools,deployments,replicasets,services,ingresses,pods"
+
+
+class Refused(Exception):
+    """A command failed. The message is its standard error."""
+
+
+def run(*command, stdin=b""):
+    done = subprocess.run(list(map(str, command)), input=stdin, capture_output=True, check=False)
+    if done.returncode:
+        raise Refused(done.stderr.decode())
+    return done.stdout.decode()
+
+
+def kubectl(*arguments, namespace=NAMESPACE, stdin=b""):
+    return run("kubectl", f"--namespace={namespace}", *arguments, stdin=stdin)
+
+
+def apply(obj, *flags, namespace=NAMESPACE):
+    return kubectl("apply", "--filename=-", *flags, namespace=namespace, stdin=json.dumps(obj).encode())
+
+
+def get(*arguments, namespace=NAMESPACE):
+    """The object, the list of objects, or None."""
+    found = json.loads(
+        kubectl("get", *arguments, "--ignore-not-found", "-o=json", namespace=namespace) or "null"
+    )
+    return found["items"] if found and "items" in found else found
+
+
+def name_of(obj):
+    return obj["metadata"]["name"]
+
+
+def condition_of(obj, type_):
+    return next((c for c in obj.get("status", {}).get("conditions", []) if c["type"] == type_), {})
+
+
+def is_ready(pod):
+    return condition_of(pod, "Ready").get("status") == "True" and "deletionTimestamp" not in pod["metadata"]
+
+
+def eventually(check, timeout=300):
+    """Return what `check` returns, once it passes its assertions."""
+    deadline = time.monotonic() + timeout
+    while True:
+        try:
+            return check()
+        except AssertionError:
+            if time.monotonic() > deadline:
+                raise
+            time.sleep(1)
+
+
+def manifest(name, spec):
+    return {
+        "apiVersion": f"{LABEL}/v1alpha1",
+        "kind": "InferenceService",
+        "metadata": {"name": name},
+        "spec": spec,
+    }
+
+
+class Service:
+    """An InferenceService in the tests' namespace."""
+
+    def __init__(self, name, spec):
+        self.name = name
+        apply(manifest(name, spec))
+
+    def get(self):
+        return get("inferenceservice", self.name)
+
+    def patch(self, spec):
+        kubectl("patch", "inferenceservice", self.name, "--type=merge", "--patch", json.dumps({"spec": spec}))
+
+    def delete(self):
+        kubectl("delete", "inferenceservice", self.name, "--ignore-not-found")
+
+    def children(self, kinds, **labels):
+        selector = ",".join(
+            [f"{LABEL}/service", *(f"{LABEL}/{key}={value}" for key, value in labels.items())]
+        )
+        found = get(kinds, "--selector", selector) or []
+        return [child for child in found if child["metadata"]["annotations"][f"{LABEL}/service"] == self.name]
+
+    def conditions(self):
+        """Those that describe the current spec, by type."""
+        service = self.get()
+        conditions = service.get("status", {}).get("conditions", [])
+        return {
+            c["type"]: c for c in conditions if c["observedGeneration"] == service["metadata"]["generation"]
+        }
+
+    def wait_until_settled(self):
+        def settled():
+            conditions = self.conditions()
+            states = {type_: condition["status"] for type_, condition in conditions.items()}
+            assert states == {"Ready": "True", "Progressing": "False", "Degraded": "False"}, conditions
+
+        eventually(settled)
+
+    def wait_for_problem(self, reason):
+        """The message of the Degraded condition, once it has that reason."""
+
+        def degraded():
+            condition = self.conditions().get("Degraded", {})
+            assert (condition.get("status"), condition.get("reason")) == ("True", reason), condition
+            return condition["message"]
+
+        return eventually(degraded)
+
+    def in_router(self, *command):
+        router = next(filter(is_ready, self.children("pods", component="router")))
+        return kubectl("exec", name_of(router), "--", *command)
+
+    def router_json(self, path):
+        """Asks from inside the router's pod, where /admin answers."""
+        fetch = "import sys, urllib.request as r; print(r.urlopen(sys.argv[1]).read().decode())"
+        return json.loads(self.in_router("python", "-c", fetch, f"http://127.0.0.1:8000{path}"))
