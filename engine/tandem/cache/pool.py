@@ -31,12 +31,12 @@ class PagePool:
             pages.append(page)
         return pages
 
-    def claim(self, cached: list[int], total: int) -> list[int] | None:
-        """Hold `cached`, and new pages after them up to `total`; or nothing, if there is no room."""
+    def claim(self, cached: list[int], total: int, spare: int = 0) -> list[int] | None:
+        """Hold `cached`, and new pages after them up to `total`; or nothing, unless `spare` pages remain."""
         holders = self._holders
         idle = [page for page in cached if not holders[page]]
         missing = total - len(cached)
-        if missing + len(idle) > self.available:
+        if missing + len(idle) + spare > self.available:
             return None
         self._policy.remove(idle)
         self.in_use += len(idle)

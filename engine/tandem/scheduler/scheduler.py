@@ -18,6 +18,8 @@ from tandem.protocol.status import Capacity
 from tandem.scheduler.request import NO_ROW, Request
 from tandem.scheduler.step import Admission, Step
 
+ROWS_PER_SPARE_PAGE = 8  # admission leaves running requests room to grow, or it would soon be undone
+
 
 @dataclass(slots=True)
 class Batch:
@@ -180,7 +182,7 @@ class Scheduler:
         request.computed = request.published = 0
 
     def _claim(self, request: Request, cached: list[int], tokens: int) -> bool:
-        pages = self.pool.claim(cached, -(-tokens // self.page_size))
+        pages = self.pool.claim(cached, -(-tokens // self.page_size), self.running // ROWS_PER_SPARE_PAGE)
         if pages is None:
             return False
         request.pages = pages

@@ -95,8 +95,11 @@ class Mooncake:
         os.environ.setdefault("MC_TCP_SLICE_SIZE", str(1 << 20))
         if self._host.startswith("["):
             os.environ["MC_USE_IPV6"] = "1"
-        if switch := {"tcp": "MC_FORCE_TCP", "ipc": "MC_INTRANODE_NVLINK"}.get(self.transport):
-            os.environ[switch] = "1"
+        for transport, switch in (("tcp", "MC_FORCE_TCP"), ("ipc", "MC_INTRANODE_NVLINK")):
+            if transport == self.transport:
+                os.environ[switch] = "1"
+            else:
+                os.environ.pop(switch, None)  # it counts as on whatever its value
         try:
             from mooncake.engine import TransferEngine
         except ImportError as error:

@@ -62,6 +62,7 @@ class Loop:
         while True:
             for _ in range(inbox.qsize()):
                 inbox.get()()
+            self.leases.flush()  # before the launch, which on a CPU takes a whole step
             if (now := monotonic()) > expire_at:
                 expire_at = now + EXPIRY_SECONDS
                 self._expire()
