@@ -122,7 +122,7 @@ def test_make_serve_answers_a_chat_from_a_fresh_clone(repository, tmp_path):
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_an_install_outside_the_checkout_answers(source, wheel, repository, tmp_path):
     programs = new_environment(tmp_path / "env", "cpu")
-    origin = wheel.as_uri() if source == "wheel" else f"git+{repository.as_uri()}"
+    origin = wheel.as_uri() if source == "wheel" else f"git+file://localhost{repository}"
     run(programs / "pip", "install", f"tandem-serve[cpu] @ {origin}", cwd=tmp_path)
     with serve(tiny_model(), command=[programs / "tandem", "serve"], cwd=tmp_path, env=OFFLINE) as service:
         assert printed_request(service)["usage"]["completion_tokens"] > 0

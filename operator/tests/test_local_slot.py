@@ -82,6 +82,20 @@ def test_a_setup_error_is_raised_whole_and_not_printed(make_slot):
     assert said == ["loading"]
 
 
+def test_a_download_bar_is_progress_and_not_log(make_slot):
+    slot, said = make_slot(r"printf '\rFetching 8 files:   0%%|  |\rFetching 8 files:  25%%|# |'; sleep 200")
+
+    async def watch():
+        slot.start()
+        while slot.doing != "fetching 8 files, 25%":
+            await asyncio.sleep(0.01)
+            await slot.look()
+        slot.child.close()
+
+    asyncio.run(asyncio.wait_for(watch(), 60))
+    assert said == []
+
+
 def gone(process):
     try:
         return process.status() == psutil.STATUS_ZOMBIE

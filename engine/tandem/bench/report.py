@@ -68,7 +68,7 @@ def save_plot(runs: list[Figures], slo: Slo, path: Path) -> None:
         if limit is not None:
             axes.axhline(1e3 * limit, color="firebrick", linestyle=":", label="SLO")
         axes.set(title=title, xlabel="Output tokens a second", ylabel="Milliseconds")
-        axes.set_xlim(0, axes.get_xlim()[1] * 1.12)  # room for the last point's note
+        axes.set_xlim(0, axes.get_xlim()[1] * 1.18)  # room for the last point's note
         axes.set_ylim(-0.04 * axes.get_ylim()[1], axes.get_ylim()[1] * 1.05)
         axes.grid(alpha=0.25)
         axes.legend(fontsize=8)

@@ -7,6 +7,7 @@ even a worker's compilers. The group also keeps a terminal's Ctrl-C for us, who 
 
 import asyncio
 import os
+import re
 import signal
 import subprocess
 from collections.abc import Callable, Mapping, Sequence
@@ -14,6 +15,7 @@ from collections.abc import Callable, Mapping, Sequence
 from tandem.config.errors import SETUP_EXIT_CODE, SETUP_PREFIX
 
 GUARD = ["/bin/sh", "-c", "trap '' HUP INT TERM; read _; kill -s KILL 0"]
+BAR = re.compile(r"\r([^\r|]*): +(\d+)%\|[^\r]*")  # one drawing of a tqdm bar, as of a download from the hub
 
 
 class Child:
@@ -29,6 +31,7 @@ class Child:
             process_group=self._guard.pid,
         )
         os.close(writer)
+        self.bar = ""  # how far a bar that it is drawing has come
         self._say = say
         self._unfinished = b""
         self._error: list[str] = []
@@ -82,11 +85,12 @@ class Child:
         for line in lines:
             self._line(line)
         self._unfinished = unfinished[-(1 << 16) :]
+        drawings = BAR.findall(self._unfinished.decode(errors="replace"))
+        self.bar = "{}, {}%".format(*drawings[-1]).lower() if drawings else ""
         return bool(data)
 
     def _line(self, raw: bytes) -> None:
-        # Of a progress bar that redraws its line, the last state is enough.
-        line = raw.decode(errors="replace").rstrip().rpartition("\r")[2]
+        line = BAR.sub("", raw.decode(errors="replace")).rstrip().rpartition("\r")[2]
         if self._error or SETUP_PREFIX in line:
             # Held back: every child meets the same error, and the user should read it once.
             self._error.append(line.split(SETUP_PREFIX, 1)[-1])

@@ -72,13 +72,14 @@ class Slot(abc.ABC):
     async def look(self) -> None:
         """Learn how far a starting process has come. One that is busy may not answer, which is no news."""
         if self.child and not self.ready:
-            self.doing = await self._progress() or self.doing
+            progress = await self._progress() or self.doing
+            self.doing = progress if progress == "ready" else self.child.bar or progress
             if self.doing == "ready":
                 self._ready_since, self.was_ready = time.monotonic(), True
 
     def _relay(self, line: str) -> None:
-        # A loading worker logs the progress that we show anyway.
-        if self.ready or " INFO tandem.worker: " not in line:
+        # What a process notes while it starts is the progress that we show anyway.
+        if self.ready or " INFO tandem." not in line:
             self._say(line)
 
     @abc.abstractmethod
@@ -88,7 +89,9 @@ class Slot(abc.ABC):
 
 class RouterSlot(Slot):
     async def _progress(self) -> str | None:
-        return None if await get(self._address, "/ready") is None else "ready"
+        if await get(self._address, "/ready") is None:
+            return None
+        return "waiting for workers" if await get(self._address, "/health") is None else "ready"
 
 
 class WorkerSlot(Slot):

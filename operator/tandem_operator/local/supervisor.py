@@ -19,7 +19,7 @@ from tandem.config.service import ServiceSpec
 from tandem_operator.local import hardware
 from tandem_operator.local.display import Display
 from tandem_operator.local.example import has_chat_template
-from tandem_operator.local.ports import LOOPBACK, get, reachable, reserve
+from tandem_operator.local.ports import LOOPBACK, reachable, reserve
 from tandem_operator.local.slot import RouterSlot, Slot, WorkerSlot
 from tandem_operator.plan import Start, Worker, plan, pools_of
 
@@ -75,7 +75,8 @@ class Supervisor:
                 await asyncio.gather(*(slot.look() for slot in self._slots))
                 self._display.progress({slot.name: slot.doing for slot in self._slots})
                 if not announced and all(slot.was_ready for slot in self._slots):
-                    announced = await self._announce()
+                    self._announce()
+                    announced = True
                 await asyncio.sleep(TICK)
         finally:
             self._display.close()
@@ -104,14 +105,11 @@ class Supervisor:
             elif slot.child:
                 yield Worker(name, self._roles[name], "dead")
 
-    async def _announce(self) -> bool:
-        if await get(self._address, "/health") is None:
-            return False
+    def _announce(self) -> None:
         host, port = self._address
         url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
         name = self._spec.router.served_model_name or self._spec.model
         self._display.ready(url, name, has_chat_template(self._spec.model))
-        return True
 
     async def _stop(self) -> None:
         """Ask every child to end. Those that take too long, or until a second signal, are killed."""
