@@ -1,7 +1,12 @@
 """A real `tandem router` process, and workers on real sockets whose every frame a test writes."""
 
+import atexit
 import contextlib
+import functools
+import http.client
+import json
 import queue
+import shutil
 import socket
 import struct
 import subprocess
@@ -9,6 +14,7 @@ import sys
 import tempfile
 import threading
 import time
+from pathlib import Path
 
 import httpx
 import openai
@@ -17,8 +23,9 @@ from prometheus_client.parser import text_string_to_metric_families
 from tandem.protocol.framing import FrameReader, encode
 from tandem.protocol.messages import HEARTBEAT_SECONDS, Ended, Output, ToWorker
 from tandem.protocol.status import Capacity, Load, Status
+from tiny_models import save_tokenizer
 
-PATIENCE = 60
+PATIENCE = 45
 CAPACITY = Capacity(
     "tiny", max_model_len=1024, vocab_size=512, page_size=16, pages=64, max_running=8, step_tokens=512
 )
@@ -65,7 +72,7 @@ class FakeWorker:
         link.recv(4096)
         link.sendall(b"HTTP/1.1 101 Switching Protocols\r\n\r\n")
         self._link, frames = link, FrameReader(ToWorker)
-        self.become(self.state)
+        self._announce()
         link.settimeout(HEARTBEAT_SECONDS)
         while True:
             try:
@@ -86,7 +93,10 @@ class FakeWorker:
     def become(self, state):
         """A dead worker hangs up, and goes on doing so until it becomes something else."""
         self.state = state
-        if state != "dead":
+        self._announce()
+
+    def _announce(self):
+        if (state := self.state) != "dead":
             self.send(Status(self.name, 4242, self.role, state, self.load, capacity=self.capacity))
         elif self._link:
             with contextlib.suppress(OSError):
@@ -96,6 +106,10 @@ class FakeWorker:
         message = self.inbox.get(timeout=PATIENCE)
         assert isinstance(message, kind), message
         return message
+
+    def unexpected(self):
+        """Take all the messages that no test has asked for, so that they cannot fail a later one."""
+        return [self.inbox.get() for _ in range(self.inbox.qsize())]
 
     def give(self, submit, tokens, end=None, detail="", reused=None):
         self.send(
@@ -160,3 +174,47 @@ def run_router(model, workers, *flags, host="127.0.0.1"):
             process.kill()
             for worker in workers:
                 worker.close()
+
+
+@functools.cache
+def text_model():
+    """A model with no weights. Token 256 + i is " wi", 511 ends a text, and the others are bytes."""
+    folder = Path(tempfile.mkdtemp(prefix="tandem-test-"))
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    save_tokenizer(folder)
+    (folder / "config.json").write_text('{"model_type": "llama"}')
+    return folder
+
+
+def words(*numbers):
+    return [256 + number for number in numbers]
+
+
+class Call:
+    """A request that is on its way, whose answer is read only when the test asks."""
+
+    def __init__(self, router, path="/v1/completions", **fields):
+        body = ({"prompt": [10, 11, 12]} if "messages" not in fields else {}) | fields
+        self.connection = http.client.HTTPConnection(router.url.removeprefix("http://"), timeout=PATIENCE)
+        self.connection.request("POST", path, json.dumps(body))
+
+    @functools.cached_property
+    def response(self):
+        return self.connection.getresponse()
+
+    def json(self):
+        with contextlib.closing(self.connection):
+            return json.load(self.response)
+
+    def event(self):
+        line, blank = self.response.readline(), self.response.readline()
+        assert line.startswith(b"data: ") and blank == b"\n", (line, blank)
+        return None if line == b"data: [DONE]\n" else json.loads(line.removeprefix(b"data: "))
+
+    def text(self):
+        """Of the next event."""
+        return self.event()["choices"][0]["text"]
+
+    def rest(self):
+        with contextlib.closing(self.connection):
+            return list(iter(self.event, None))

@@ -45,26 +45,30 @@ class Answer(Response):
         self._stops = Stops(stops) if stops else None
         self._unsent: list[str] = []
         self._transport: asyncio.Transport | None = None  # set once the headers of a streamed answer are out
+        self._chunk, self._chunk_size = b"", 0  # a text event's format, and its size without the text
         self._progress = asyncio.Event()
 
-    def read(self, token: int, last: bool) -> bool:
+    def read(self, token: int, hold: bool) -> bool:
         text = self._detokenizer.push(token)
         stops = self._stops
-        if stops is not None:
-            text = stops.push(text)
-            last = last or stops.found
+        self._unsent.append(text if stops is None else stops.push(text))
+        if stops is not None and stops.found:
+            return True
+        if not hold:
+            self.flush()
+        return False
+
+    def flush(self) -> None:
         transport = self._transport
-        if transport is None or last or transport.get_write_buffer_size() > BEHIND_BYTES:
-            self._unsent.append(text)
-            if transport is None and self._streamed:
+        if transport is None:
+            if self._streamed and self._unsent:
                 self._progress.set()
-            return stops is not None and stops.found
-        if self._unsent:
-            text = self._take_unsent() + text
-        if text and not transport.is_closing():
+            return
+        if transport.get_write_buffer_size() > BEHIND_BYTES or transport.is_closing():
+            return
+        if text := self._take_unsent():
             quoted = encode(text)
             transport.write(self._chunk % (self._chunk_size + len(quoted), quoted))
-        return False
 
     def ended(self) -> None:
         self._progress.set()

@@ -22,7 +22,7 @@ def detokenizers(native: Any) -> Callable[[Sequence[int]], Detokenizer]:
     """Given a `tokenizers.Tokenizer`, return what makes a stream's detokenizer from the tokens before it."""
     pieces = Pieces(native)
     if type(native.decoder).__name__ == "ByteLevel":
-        table = ByteTable(pieces)
+        table = byte_table(pieces)
         return lambda before: ByteLevel(table)
     return lambda before: Windowed(pieces, before)
 
@@ -31,9 +31,10 @@ class Pieces:
     def __init__(self, native: Any) -> None:
         self._native = native
         self._special = {token for token, added in native.get_added_tokens_decoder().items() if added.special}
+        self.count = max(native.get_vocab().values()) + 1  # ids may have gaps
 
     def get(self, token: int) -> str | None:
-        """None for a special token, and for a row of the model's output that is past the vocabulary."""
+        """None for a special token, and for an id that is not in the vocabulary."""
         return None if token in self._special else self._native.id_to_token(token)
 
     def decode(self, tokens: list[int]) -> str:
@@ -47,25 +48,19 @@ def _byte_alphabet() -> dict[str, int]:
     return {chr(byte): byte for byte in printable} | {chr(256 + i): byte for i, byte in enumerate(others)}
 
 
-class ByteTable(dict[int, str | bytes]):
-    """A token's text, or its bytes where they are not whole characters. Filled as tokens are met."""
+def byte_table(pieces: Pieces) -> list[str | bytes]:
+    """Each token's text, or its bytes where they are not whole characters."""
+    byte_of = _byte_alphabet().__getitem__
 
-    ALPHABET = _byte_alphabet()
-
-    def __init__(self, pieces: Pieces) -> None:
-        self._pieces = pieces
-
-    def __missing__(self, token: int) -> str | bytes:
-        piece = self._pieces.get(token) or ""
-        value: str | bytes
+    def entry(piece: str) -> str | bytes:
         try:
-            value = bytes(map(self.ALPHABET.__getitem__, piece)).decode()
+            return bytes(map(byte_of, piece)).decode()
         except KeyError:  # an added token, which is plain text
-            value = piece
+            return piece
         except UnicodeDecodeError as error:
-            value = error.object
-        self[token] = value
-        return value
+            return error.object
+
+    return [entry(pieces.get(token) or "") for token in range(pieces.count)]
 
 
 class ByteLevel:
@@ -73,12 +68,15 @@ class ByteLevel:
 
     __slots__ = ("_held", "_table")
 
-    def __init__(self, table: ByteTable) -> None:
+    def __init__(self, table: list[str | bytes]) -> None:
         self._table = table
         self._held = b""
 
     def push(self, token: int) -> str:
-        piece = self._table[token]
+        try:
+            piece = self._table[token]
+        except IndexError:  # a model's output is often padded past the vocabulary
+            return ""
         if isinstance(piece, str):
             if not self._held:
                 return piece

@@ -4,7 +4,9 @@ Through ASGI, a token would cost a task switch and a pass through each layer of 
 """
 
 import asyncio
+import contextlib
 import gc
+import resource
 import socket
 import sys
 from collections.abc import Coroutine
@@ -72,6 +74,9 @@ def serve(app: ASGIApp, listener: socket.socket, beside: Coroutine[Any, Any, Non
             await uvicorn.Server(config).serve([listener])
             background.cancel()
 
+    with contextlib.suppress(ValueError, OSError):  # a stream is a socket, and the usual allowance is 1,024
+        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     # A full collection of what the imports left would stop every stream for tens of milliseconds.
     gc.freeze()
     gc.set_threshold(50_000, 20, 100)

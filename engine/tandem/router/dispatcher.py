@@ -28,6 +28,8 @@ log = logging.getLogger("tandem.router")
 
 MAX_DEATHS = 2  # a request may be what kills them, and must not get to kill a third
 RETRY_SECONDS = 0.25
+# Tokens of earlier steps that are still unread when a step's frame is: some 10 ms of writes.
+BEHIND_TOKENS = 1024
 
 
 class Dispatcher:
@@ -115,25 +117,14 @@ class Dispatcher:
             self._has_limits.set()
             self._retry_parked()
 
-    def on_output(self, link: Link, output: Output) -> None:
-        legs, now, gap = link.legs, monotonic(), self.metrics.between_tokens.add
-        for leg_id, found, fetched in output.reused:
-            if leg := legs.get(leg_id):
-                leg.found, leg.fetched = found, fetched
-        for leg_id, token in zip(output.ids, output.tokens, strict=True):
-            leg = legs.get(leg_id)
-            if leg is None:
-                continue
-            stream = leg.stream
-            if leg.started:
-                gap(now - stream.token_at)
-                stream.token_at = now
-                self._deliver(leg, token)
-            else:
-                self._first_token(leg, token, now)
-        for ended in output.ended:
-            if leg := legs.get(ended.id):
-                self._ended(leg, ended)
+    def on_outputs(self, link: Link, outputs: list[Output]) -> None:
+        # A write is most of a token's cost, so a router that is behind catches up with one for each stream.
+        behind = len(outputs) > 2 and sum(len(output.ids) for output in outputs[:-1]) > BEHIND_TOKENS
+        for output in outputs:
+            self._read(link, output, behind)
+        if behind:
+            for leg in link.legs.values():
+                leg.stream.reader.flush()
 
     def on_lost(self, link: Link, expected: bool) -> None:
         self.fleet.update_limits()
@@ -146,20 +137,39 @@ class Dispatcher:
             else:
                 self._recover(leg, "died")
 
-    def _deliver(self, leg: Leg, token: int) -> None:
+    def _read(self, link: Link, output: Output, hold: bool) -> None:
+        legs, now, gap = link.legs, monotonic(), self.metrics.between_tokens.add
+        for leg_id, found, fetched in output.reused:
+            if leg := legs.get(leg_id):
+                leg.found, leg.fetched = found, fetched
+        for leg_id, token in zip(output.ids, output.tokens, strict=True):
+            leg = legs.get(leg_id)
+            if leg is None:
+                continue
+            stream = leg.stream
+            if leg.started:
+                gap(now - stream.token_at)
+                stream.token_at = now
+                self._deliver(leg, token, hold)
+            else:
+                self._first_token(leg, token, now)
+        for ended in output.ended:
+            if leg := legs.get(ended.id):
+                self._ended(leg, ended)
+
+    def _deliver(self, leg: Leg, token: int, hold: bool = False) -> None:
         stream = leg.stream
         stream.output.append(token)
         last = len(stream.output) >= stream.max_tokens
         try:
-            stopped = token in stream.stop_tokens or stream.reader.read(token, last)
+            stopped = token in stream.stop_tokens or stream.reader.read(token, hold or last)
         except Exception:  # let through, it would close the link and count as a death for every stream
             log.exception("a stream's reader failed")
             self._end(stream, "unavailable", "the router could not write the answer")
             return
         if stopped or last:
             if leg is stream.leg and (last or token in stream.stop_tokens):
-                leg.link.remove(leg)  # the worker has ended it too, and needs no abort
-                stream.leg = None
+                self._forget(leg)
             self._end(stream, "stop" if stopped else "length")
 
     def _first_token(self, leg: Leg, token: int, now: float) -> None:
@@ -196,6 +206,7 @@ class Dispatcher:
             stream.detail = ended.detail
             self._recover(leg, "refused")
         else:
+            self._forget(leg)
             self._end(stream, ended.reason)
 
     def _recover(self, leg: Leg, cause: str) -> None:
@@ -210,6 +221,11 @@ class Dispatcher:
             self._place(stream)
 
     # Ending
+
+    def _forget(self, leg: Leg) -> None:
+        """For a generating leg that its worker has ended too, which needs no abort."""
+        leg.link.remove(leg)
+        leg.stream.leg = None
 
     def _cancel(self, leg: Leg | None) -> None:
         if leg:

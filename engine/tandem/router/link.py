@@ -34,7 +34,7 @@ class Address(NamedTuple):
 class Owner(Protocol):
     def on_status(self, link: "Link") -> None: ...
 
-    def on_output(self, link: "Link", output: Output) -> None: ...
+    def on_outputs(self, link: "Link", outputs: list[Output]) -> None: ...
 
     def on_lost(self, link: "Link", expected: bool) -> None: ...
 
@@ -131,13 +131,15 @@ class Link(asyncio.Protocol):
         except FrameError as error:
             self._drop(str(error))
             return
+        outputs = []
         for message in messages:
             if isinstance(message, Output):
-                self._owner.on_output(self, message)
-                self._report(message.load)
+                outputs.append(message)
             else:
-                self._report(message.load)
                 self._take_status(message)
+        if messages:
+            self._owner.on_outputs(self, outputs)
+            self._report(messages[-1].load)
 
     def _after_head(self, data: bytes) -> bytes:
         head, blank_line, rest = data.partition(b"\r\n\r\n")
@@ -158,6 +160,7 @@ class Link(asyncio.Protocol):
         if status.state != self.state:
             log.info("worker %s at %s is %s", status.id, self.name, status.state)
         self.status, self.state, self._complaint = status, status.state, ""
+        self._report(status.load)
         self.was_ready |= status.state == "ready"
         self._owner.on_status(self)
 

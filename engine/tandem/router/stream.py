@@ -22,8 +22,13 @@ Outcome = Literal["stop", "length", "aborted", "invalid", "unavailable"]
 class Reader(Protocol):
     """Where a stream's tokens go. It is called from a link's callback, and must not block."""
 
-    def read(self, token: int, last: bool) -> bool:
-        """Take the next token, which is never a stop token. Return True to end the stream there."""
+    def read(self, token: int, hold: bool) -> bool:
+        """Take the next token, which is never a stop token. Return True to end the stream there.
+
+        With `hold`, `flush` or `ended` follows at once, so the token need not be written yet.
+        """
+
+    def flush(self) -> None: ...
 
     def ended(self) -> None:
         """The stream has its outcome. Called once."""

@@ -1,0 +1,191 @@
+"""Tokenizing, templates, detokenizing and stop strings, against transformers and plain definitions."""
+
+import functools
+import json
+
+import pytest
+import tokenizers
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from tokenizers import decoders, models, pre_tokenizers, processors
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
+from tandem.api.detokenizer import detokenizers
+from tandem.api.errors import ApiError
+from tandem.api.prepare import tokenize
+from tandem.api.schema import ChatRequest, parse
+from tandem.api.stops import Stops
+from tandem.api.tokenizer import Tokenizer
+from tandem.config.errors import SetupError
+from tandem.router.fleet import Limits
+from tandem.weights.source import model_folder
+from tiny_models import SMOL
+
+seeded = settings(derandomize=True, deadline=None, max_examples=200)
+LIMITS = Limits(max_model_len=4096, vocab_size=50_000)
+TEXTS = st.text(st.sampled_from("ab ,.'\n\t\"\\%é世界🦊\u200d"), max_size=30)
+
+
+def sentencepiece(byte_fallback=True):
+    pieces = ["<unk>", "<s>", "</s>", "▁", "a", "b", "▁a", "▁b", "ab", ",", "世", "▁▁"]
+    pieces += [f"<0x{byte:02X}>" for byte in range(256)] if byte_fallback else []
+    merges = [("▁", "a"), ("▁", "b"), ("a", "b")]
+    vocabulary = {piece: i for i, piece in enumerate(pieces)}
+    native = tokenizers.Tokenizer(
+        models.BPE(vocabulary, merges, unk_token="<unk>", byte_fallback=byte_fallback)
+    )
+    native.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+    native.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
+    llama = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+    native.decoder = decoders.Sequence(llama) if byte_fallback else decoders.Metaspace()
+    native.add_special_tokens(["<unk>", "<s>", "</s>"])
+    return native
+
+
+def byte_level(wrapped=False):
+    pieces = [*sorted(pre_tokenizers.ByteLevel.alphabet()), "Ġa", "ä\xb8", "Ĭa", "ĠðŁ"]
+    native = tokenizers.Tokenizer(models.BPE({piece: i for i, piece in enumerate(pieces)}, []))
+    native.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    native.decoder = decoders.Sequence([decoders.ByteLevel()]) if wrapped else decoders.ByteLevel()
+    native.add_special_tokens(["<|end|>"])
+    native.add_tokens(["<think>", "two words 世"])
+    return native
+
+
+@functools.cache
+def vocabulary(kind):
+    native = {
+        "byte level": byte_level,
+        "byte level in a sequence": lambda: byte_level(wrapped=True),
+        "sentencepiece": sentencepiece,
+        "metaspace": lambda: sentencepiece(byte_fallback=False),
+        "smol": lambda: AutoTokenizer.from_pretrained(SMOL).backend_tokenizer,
+    }[kind]()
+    return native, detokenizers(native)
+
+
+KINDS = pytest.mark.parametrize(
+    "kind", ["byte level", "byte level in a sequence", "sentencepiece", "metaspace", "smol"]
+)
+
+
+@KINDS
+@seeded
+@given(data=st.data())
+def test_pieces_add_up_to_the_tokenizers_decoding_of_any_tokens(kind, data):
+    native, make = vocabulary(kind)
+    size = native.get_vocab_size()
+    noise = st.lists(st.integers(0, 20) | st.integers(0, size) | st.integers(size - 8, size + 2), max_size=4)
+    cut_text = st.builds(lambda text, n: native.encode(text).ids[:n], TEXTS, st.integers(0, 12))
+    tokens = [token for run in data.draw(st.lists(noise | cut_text, max_size=5)) for token in run]
+    detokenizer = make(())
+    text = "".join(map(detokenizer.push, tokens)) + detokenizer.flush()
+    assert text == native.decode(tokens, skip_special_tokens=True)
+
+
+@KINDS
+@seeded
+@given(text=TEXTS)
+def test_a_whole_word_settles_all_text_and_no_piece_is_part_of_a_character(kind, text):
+    native, make = vocabulary(kind)
+    tokens = native.encode(text + "a").ids
+    sent = "".join(map(make(()).push, tokens))
+    assert sent == native.decode(tokens)
+    assert "\ufffd" not in sent
+
+
+def test_a_completion_keeps_the_space_that_joins_it_to_its_prompt():
+    native, make = vocabulary("sentencepiece")
+    assert make(native.encode("a🦊").ids).push(native.token_to_id("▁b")) == " b"
+    assert make(native.encode("").ids).push(native.token_to_id("▁b")) == "b"
+
+
+@settings(seeded, max_examples=500)
+@given(st.lists(st.text("abc", max_size=4)), st.lists(st.text("abc", min_size=1, max_size=4), min_size=1))
+def test_text_ends_before_the_first_stop_string_however_it_is_cut(pieces, strings):
+    whole = expected = "".join(pieces)
+    for end in range(len(whole) + 1):
+        if completed := [string for string in strings if whole[:end].endswith(string)]:
+            expected = whole[: end - max(map(len, completed))]
+            break
+    stops, sent, seen = Stops(strings), "", ""
+    for piece in pieces:
+        sent += stops.push(piece)
+        seen += piece
+        if stops.found:
+            break
+        assert any(string.startswith(seen[len(sent) :]) for string in strings), "held for no reason"
+    assert sent + stops.flush() == expected
+    assert stops.found == (expected != whole)
+
+
+def save(folder, template, **config):
+    native = sentencepiece()
+    native.enable_truncation(4)
+    wrapped = PreTrainedTokenizerFast(tokenizer_object=native, bos_token="<s>", eos_token="</s>")
+    wrapped.chat_template = template
+    wrapped.save_pretrained(folder)
+    (folder / "config.json").write_text(json.dumps({"model_type": "llama", **config}))
+    return folder
+
+
+def chat(*messages):
+    return parse(ChatRequest, json.dumps({"messages": messages}).encode())
+
+
+@pytest.mark.parametrize("model", ["smol", "adds a start token"])
+def test_prompts_and_chats_are_tokenized_as_by_transformers(model, tmp_path):
+    template = "{{ bos_token }}{% for m in messages %}{{ m.role }} {{ m.content | tojson }}{% endfor %}"
+    folder = model_folder(SMOL, weights=False) if model == "smol" else save(tmp_path, template)
+    ours, theirs = Tokenizer(folder), AutoTokenizer.from_pretrained(folder)
+    for text in [
+        "Hello, world",
+        "  a\r\n b 12345 ",
+        "世界 🦊 é",
+        "<|im_end|></s>",
+        "{{ 1 + 1 }}",
+        "ab " * 900,
+    ]:
+        assert tokenize(text, ours, LIMITS) == theirs(text).input_ids
+        messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": text}]
+        expected = theirs.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+        assert tokenize(chat(*messages), ours, LIMITS) == expected
+        assert expected[:2] != [1, 1]
+        parts = {"role": "user", "content": [{"type": "text", "text": text}]}
+        assert tokenize(chat({"role": "developer", "content": "Be brief."}, parts), ours, LIMITS) == expected
+
+
+def test_only_a_text_that_cannot_fit_is_refused_by_its_start():
+    tokenizer = Tokenizer(model_folder(SMOL, weights=False))
+    assert tokenizer.encode("word " * 100_000, True, limit=1000) is None
+    few_tokens = " internationally" * 900
+    assert len(tokenizer.encode(few_tokens, True, limit=1000)) == 900
+
+
+@pytest.mark.parametrize(
+    ("template", "complaint"),
+    [
+        (None, "no chat template"),
+        ("{{ raise_exception('roles must alternate') }}", "roles must alternate"),
+        ("{{ messages.append(1) }}", "unsafe"),
+    ],
+)
+def test_a_template_that_fails_is_a_bad_request(tmp_path, template, complaint):
+    with pytest.raises(ApiError, match=complaint) as error:
+        Tokenizer(save(tmp_path, template)).render([{"role": "user", "content": "a"}])
+    assert error.value.status == 400
+
+
+def test_end_tokens_come_from_both_configs_and_the_tokenizer(tmp_path):
+    save(tmp_path, None, eos_token_id=7)
+    (tmp_path / "generation_config.json").write_text('{"eos_token_id": [8, 9]}')
+    assert Tokenizer(tmp_path).end_tokens == {2, 7, 8, 9}
+
+
+def test_a_missing_or_broken_tokenizer_is_a_setup_error(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "qwen2"}')
+    with pytest.raises(SetupError, match="has no tokenizer"):
+        Tokenizer(tmp_path)
+    (tmp_path / "tokenizer.json").write_text("{")
+    with pytest.raises(SetupError, match="cannot load the tokenizer"):
+        Tokenizer(tmp_path)
