@@ -41,7 +41,7 @@ libraries:
 	@$(PYTHON) -c 'from ctypes import CDLL; CDLL("libibverbs.so.1"), CDLL("libnuma.so.1"), CDLL("libcurl.so.4")' \
 	  2>/dev/null && exit; \
 	if [ "$$(id -u)" = 0 ] && command -v apt-get >/dev/null; then \
-	  apt-get -q update && apt-get -q install -y --no-install-recommends libibverbs1 libnuma1 libcurl4; \
+	  apt-get -q update && apt-get -q install -y --no-upgrade --no-install-recommends libibverbs1 libnuma1 libcurl4; \
 	else \
 	  echo 'Mooncake needs system libraries. On Debian or Ubuntu, run:' >&2; \
 	  echo '  sudo apt-get install libibverbs1 libnuma1 libcurl4' >&2; exit 1; \
