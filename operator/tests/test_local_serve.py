@@ -130,6 +130,23 @@ def test_a_signal_while_loading_leaves_no_process(number):
         assert "Traceback" not in service.log()
 
 
+def test_an_open_stream_is_not_cut_by_sigterm():
+    with serve(tiny_model()) as service:
+        processes = family(service)
+        stream = service.client.chat.completions.create(
+            model=service.model,
+            messages=[{"role": "user", "content": "Hi"}],
+            max_tokens=40,
+            stream=True,
+            extra_body={"ignore_eos": True},
+        )
+        next(stream)
+        service.process.terminate()
+        assert list(stream)[-1].choices[0].finish_reason == "length"
+        assert service.process.wait(60) == 0
+        wait_until_gone(processes)
+
+
 def test_a_terminal_shows_progress_then_a_request_that_suits_a_base_model(tmp_path):
     model = shutil.copytree(tiny_model(), tmp_path / "base")
     (model / "chat_template.jinja").unlink()
