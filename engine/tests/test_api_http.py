@@ -101,7 +101,7 @@ def test_sampling_fields_reach_the_worker(router, worker):
         assert call.json()["choices"][0]["text"] == " w1"
         return submit
 
-    submit = submitted(**fields, stop_token_ids=[5], max_tokens=9, max_completion_tokens=4)
+    submit = submitted(**fields, stop_token_ids=[5], max_tokens=9, max_completion_tokens=4.0)
     assert (submit.sampling, submit.stop_tokens, submit.max_tokens) == (Sampling(**fields), {5, END}, 4)
     assert submitted(ignore_eos=True, stop_token_ids=[5]).stop_tokens == {5}
     assert submitted(seed=-1, top_k=10**30).sampling == Sampling(seed=2**64 - 1, temperature=1.0)
@@ -163,7 +163,7 @@ BAD = [
     (completion(prompt="long " * 500_000), "context length is 1024"),
     (completion(max_tokens=1023), "can be 1022"),
     (chat(max_completion_tokens=1023), "max_completion_tokens"),
-    *((completion(max_tokens=n), "`max_tokens`") for n in (0, -1, 10**30, "5", True)),
+    *((completion(max_tokens=n), "`max_tokens`") for n in (0, -1, 2.5, 10**30, "5", True)),
     *((completion(temperature=t), "`temperature`") for t in (-1, 1e300, 10**400, "hot")),
     (completion(top_p=1.5), "`top_p`"),
     (completion(top_k=-2), "`top_k`"),

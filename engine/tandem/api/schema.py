@@ -45,7 +45,8 @@ class Body(BaseModel):
             if value is None or name in cls.IGNORED:
                 continue
             if name in declared:
-                kept[name] = value
+                # JSON has one kind of number, so 16.0 is an integer.
+                kept[name] = int(value) if isinstance(value, float) and value.is_integer() else value
             elif not any(_same(value, neutral) for neutral in cls.NEUTRAL.get(name, ())):
                 raise ApiError(
                     f"`{name:.100}` is not supported: leave it out", name[:100], code="unsupported"
