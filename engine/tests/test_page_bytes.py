@@ -6,6 +6,7 @@ model: a step does nothing, and the source's pages hold seeded noise.
 
 import json
 import os
+import signal
 import subprocess
 import sys
 import threading
@@ -18,7 +19,7 @@ import xxhash
 
 from fake_runner import prompt_of
 from tandem.protocol.status import Capacity
-from worker_link import Link, Split
+from worker_link import Link, Split, running
 
 PAGE_SIZE, PAGES = 16, 96
 PAGE_BYTES = {"cpu": 589_824, "cuda": 9_437_184}  # either way a slot holds few, so several lanes work at once
@@ -61,6 +62,19 @@ def child(device, transport, role):
     os._exit(0)
 
 
+def start(stack, *arguments):
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    process = stack.enter_context(subprocess.Popen([sys.executable, __file__, *arguments], **pipes))
+    stack.callback(process.kill)
+    return process
+
+
+def link_to(process):
+    link = Link(int(process.stdout.readline()))
+    link.wait(lambda: link.statuses and link.statuses[-1].state == "ready")
+    return link
+
+
 def digests(process, length):
     print(length, file=process.stdin, flush=True)
     return json.loads(process.stdout.readline())
@@ -76,16 +90,8 @@ def digests(process, length):
 )
 def test_pages_cross_byte_for_byte(place, transport):
     with ExitStack() as stack:
-        processes = []
-        for role in ("prefill", "decode"):
-            command = [sys.executable, __file__, place, transport, role]
-            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-            processes.append(stack.enter_context(subprocess.Popen(command, **pipes)))
-            stack.callback(processes[-1].kill)
-        links = [Link(int(process.stdout.readline())) for process in processes]
-        for link in links:
-            link.wait(lambda link=link: link.statuses and link.statuses[-1].state == "ready")
-
+        processes = [start(stack, place, transport, role) for role in ("prefill", "decode")]
+        links = [link_to(process) for process in processes]
         lengths = [3, PAGE_SIZE, 100, 777]
         splits = [Split(*links, prompt_of(length), 2) for length in lengths]
         for length, split in zip(lengths, splits, strict=True):
@@ -95,6 +101,35 @@ def test_pages_cross_byte_for_byte(place, transport):
             sent, received = (digests(process, length) for process in processes)
             assert sent == received
             assert len(set(sent)) == len(sent)
+
+
+def test_a_slot_whose_read_timed_out_is_never_used_again(monkeypatch):
+    with ExitStack() as stack:
+        source = start(stack, "cpu", "tcp", "prefill")
+        decode = stack.enter_context(running(runner := IdleRunner("cpu", noise=False)))
+        prefill = link_to(source)
+        Split(prefill, decode, prompt_of(5), 2).result()
+        engine, targets = decode.mooncake._engine, []
+
+        def read(segment, target, *rest):
+            targets.append(target)
+            if len(targets) == 1:
+                prefill.wait(lambda: len(prefill.ended) == 2)
+                source.send_signal(signal.SIGSTOP)
+                os.waitpid(source.pid, os.WUNTRACED)
+            return engine.transfer_sync_read(segment, target, *rest)
+
+        spy = SimpleNamespace(transfer_sync_read=read, register_memory=engine.register_memory)
+        monkeypatch.setattr(decode.mooncake, "_engine", spy)
+        (frozen := Split(prefill, decode, prompt_of(20), 2)).result()
+        assert frozen.reused == (0, 0)
+        assert decode.metric("failed_transfers_total") == 1
+
+        source.send_signal(signal.SIGCONT)
+        (later := Split(prefill, decode, prompt_of(900), 2)).result()
+        assert later.reused == (0, 900)
+        assert runner.digests(900) == digests(source, 900)
+        assert len(targets) > 3 and targets[0] not in targets[1:]
 
 
 if __name__ == "__main__":

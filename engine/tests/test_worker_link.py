@@ -108,7 +108,7 @@ def test_a_closed_link_frees_its_requests_and_leases():
 
 def test_a_draining_worker_finishes_its_requests_and_refuses_new_ones():
     with running(runner := FakeRunner().gate()) as link:
-        first = link.submit([1], 9)
+        first = link.submit([1], 200)
         wait_until(lambda: runner.pending)
         link.worker.drain()
         runner.allowed.release()
@@ -116,8 +116,8 @@ def test_a_draining_worker_finishes_its_requests_and_refuses_new_ones():
         late = link.submit([2], 9)
         wait_until(lambda: runner.allowed.release() or late in link.ended)
         assert link.ended[late].reason == "refused"
-        runner.allowed.release(9)
-        assert link.result(first) == expected([1], 9)
+        runner.allowed.release(200)
+        assert link.result(first) == expected([1], 200)
         wait_until(lambda: not link.thread.is_alive())
 
 

@@ -26,7 +26,7 @@ class Link:
         self.socket = dial(host, port, ROUTER_PATH, 60)
         self.connection = Connection(self.socket)
         self.tokens, self.ended, self.reused = defaultdict(list), {}, {}
-        self.statuses, self.frames, self.closed = [], 0, False
+        self.statuses, self.frames, self.fetched_tokens, self.closed = [], 0, 0, False
         self._changed = threading.Condition()
         threading.Thread(target=self._receive, daemon=True).start()
 
@@ -35,6 +35,7 @@ class Link:
             with self._changed:
                 if isinstance(message, Output):
                     self.frames += 1
+                    self.fetched_tokens = message.load.fetched_tokens
                     self.reused |= {id: (cached, fetched) for id, cached, fetched in message.reused}
                     for id, token in zip(message.ids, message.tokens, strict=True):
                         self.tokens[id].append(token)

@@ -121,9 +121,9 @@ class Worker:
                     refusal = Ended(message.id, "refused", "the worker is still starting")
                     connection.send(encode(Output(Load(), ended=[refusal])))
         finally:
-            self.links.discard(link)
             if loop := self.loop:
                 loop.post(partial(loop.router_left, link))
+            self.links.discard(link)
 
     def _serve_leases(self, connection: Connection) -> None:
         if loop := self.loop:
