@@ -1,5 +1,6 @@
 """One Helm install and one volume of models for the whole run. All of it is removed at the end."""
 
+import contextlib
 import io
 import json
 import tarfile
@@ -8,9 +9,11 @@ import pytest
 from kube import (
     CHECKOUT,
     HUB_ID,
+    LABEL,
     NAMESPACE,
     OPERATOR_NAMESPACE,
     OPERATOR_PODS,
+    Refused,
     Service,
     apply,
     get,
@@ -40,11 +43,11 @@ def pytest_runtest_makereport(item, call):
     """The cluster is gone by the time that anyone reads a failure, so the report carries its state."""
     report = yield
     if report.failed:
-        logs = ("logs", "--prefix", "--ignore-errors", "--tail=30", "--max-log-requests=50", "--selector")
-        state = kubectl("get", "tandem,pods", "-o=wide") + kubectl(*logs, "serving.tandem.dev/service")
-        report.sections.append(
-            ("cluster", state + kubectl(*logs, OPERATOR_PODS, namespace=OPERATOR_NAMESPACE))
-        )
+        logs = ("logs", "--prefix", "--ignore-errors", "--tail=30", "--selector")
+        for namespace, pods in ((NAMESPACE, f"{LABEL}/service"), (OPERATOR_NAMESPACE, OPERATOR_PODS)):
+            with contextlib.suppress(Refused):
+                state = kubectl("get", "tandem,pods", "-o=wide", namespace=namespace)
+                report.sections.append((namespace, state + kubectl(*logs, pods, namespace=namespace)))
     return report
 
 

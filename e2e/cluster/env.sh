@@ -10,4 +10,5 @@ export KUBECONFIG=$STATE/admin.conf KUBECACHEDIR=$STATE/kube-cache
 export HELM_CACHE_HOME=$STATE/helm HELM_CONFIG_HOME=$STATE/helm HELM_DATA_HOME=$STATE/helm
 
 # The cluster has no uplink, and can be reached only from inside its network namespace.
-in_cluster() { NO_PROXY='*' no_proxy='*' nsenter --target "$(cat "$STATE/init.pid")" --net "$@"; }
+enter_cluster() { exec env NO_PROXY='*' no_proxy='*' nsenter --target "$(cat "$STATE/init.pid")" --net "$@"; }
+in_cluster() { (enter_cluster "$@"); }

@@ -1,7 +1,7 @@
 """images.py HOME: builds the tests' images into HOME/images, in the layout of `docker save`, without Docker.
 
 They stand in for the Dockerfile's `slim` and `worker-cpu` targets. Each holds this interpreter, the
-checkout's code, and just the packages that pyproject.toml declares for it: an undeclared import fails in a pod.
+checkout's code, and just the packages that pyproject.toml declares for it: an undeclared import fails.
 """
 
 import hashlib

@@ -38,7 +38,7 @@ def _at_least(field: str, other: str) -> dict[str, Any]:
 
 
 def _check_model(model: str) -> str:
-    if not model.strip() or ("://" in model and not re.match(_CLAIM_PATH, model)):
+    if not model.strip() or ("://" in model and not re.fullmatch(_CLAIM_PATH, model)):
         raise ValueError(_MODEL_FORMS)
     return model
 
@@ -50,7 +50,7 @@ def _check_engine(engine: EngineSettings) -> EngineSettings:
 
 
 def _check_duration(text: str) -> str:
-    if not re.match(_DURATION, text):
+    if not re.fullmatch(_DURATION, text):
         raise ValueError(_DURATION_FORM)
     return text
 
