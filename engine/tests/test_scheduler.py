@@ -1,5 +1,6 @@
 from array import array
 
+import msgspec
 import pytest
 
 from fake_runner import FakeRunner, expected, prompt_of
@@ -103,3 +104,17 @@ def test_waiting_tokens_count_the_queue_and_the_rest_of_a_chunked_prompt():
     engine.turn()
     scheduler = engine.scheduler
     assert (scheduler.running, scheduler.waiting, scheduler.waiting_tokens) == (1, 1, 12 + 7)
+
+
+@pytest.mark.parametrize(("streams", "chunks"), [(4, [28, 9]), (3, [37])], ids=["busy", "quiet"])
+def test_only_a_busy_step_ends_on_a_whole_tile(streams, chunks):
+    runner = FakeRunner(step_tokens=64)
+    runner.capacity = msgspec.structs.replace(runner.capacity, tile_tokens=16)
+    engine, client = Engine(runner), Client()
+    for seed in range(streams):
+        add(engine, client, prompt_of(2, seed), 9)
+    engine.turn()
+    late = add(engine, client, prompt_of(37), 2)
+    run(engine)
+    assert [count for step in runner.steps[1:] for count in step.counts if count > 1] == chunks
+    assert late.tokens[37:].tolist() == expected(prompt_of(37), 2)

@@ -31,6 +31,7 @@ class Capacity(Struct, frozen=True):
     pages: int
     max_running: int
     step_tokens: int
+    tile_tokens: int = 1  # a step of a multiple of this many tokens wastes no arithmetic
 
 
 class Status(Struct, tag=True):

@@ -37,6 +37,7 @@ from tandem_kernels.suite import TORCH, TRITON, Suite
 log = logging.getLogger(__name__)
 Progress = Callable[[str], None]
 PAGE_SIZE = {"cuda": 64, "cpu": 16}
+TILE_TOKENS = {"cuda": 256, "cpu": 1}
 STEP_TOKENS = {"cuda": 8192, "cpu": 512}
 
 
@@ -103,7 +104,9 @@ def make_runner(loaded: Loaded, settings: EngineSettings, progress: Progress) ->
     pool = allocate(pages, *page_shape, dtype=parts.dtype, device=device)
 
     fingerprint = xxhash.xxh3_128_hexdigest(f"{identity} {page_shape}".encode())
-    capacity = Capacity(fingerprint, longest, model.vocab_size, page_size, pages, rows, step_tokens)
+    capacity = Capacity(
+        fingerprint, longest, model.vocab_size, page_size, pages, rows, step_tokens, TILE_TOKENS[device.type]
+    )
     forward = Forward(model, state, pool.unbind(1))
     runner = Runner(capacity, pool, state, backend, forward, kernels)
     if device.type == "cuda":

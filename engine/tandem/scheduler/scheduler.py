@@ -37,7 +37,7 @@ class Scheduler:
         self.pool = PagePool(capacity.pages)
         self.root = root_name(capacity.fingerprint)
         self.page_size = capacity.page_size
-        self._step_tokens = capacity.step_tokens
+        self._step_tokens, self._tile = capacity.step_tokens, capacity.tile_tokens
         # With no more rows than a step has tokens, every running request gets a token in every step.
         self._rows = min(capacity.max_running, capacity.step_tokens)
         self._free_rows = list(reversed(range(self._rows)))
@@ -118,7 +118,7 @@ class Scheduler:
             if self._claim(request, self.cached_prefix(request, known - 1), known):
                 self._dequeue(request)
                 self._give_row(request, step)
-                budget -= self._add_chunk(request, budget, step, batch)
+                budget -= self._add_chunk(request, self._share(request, budget, batch), step, batch)
             else:
                 self.starved = True
 
@@ -203,6 +203,20 @@ class Scheduler:
             request.client.reused.append((request.id, reused - fetched, fetched))
             self.prompt_tokens += request.prompt_len
             self.cached_tokens += reused - fetched
+
+    def _share(self, request: Request, budget: int, batch: Batch) -> int:
+        """A busy step's last prompt stops where a matrix tile ends. The next step has room for the rest."""
+        needed, tile = len(request.tokens) - request.computed, self._tile
+        total = self._step_tokens - budget + needed
+        over = total % tile
+        if (
+            self._waiting
+            or batch.decodes < tile // 4
+            or total < 2 * tile
+            or over >= min(needed, tile * 7 // 8)
+        ):
+            return budget
+        return min(budget, needed - over)
 
     def _add_chunk(self, request: Request, budget: int, step: Step, batch: Batch) -> int:
         start = request.computed
