@@ -38,8 +38,12 @@ def seconds_to_healthy(server: "subprocess.Popen[bytes]", url: str, launched: fl
 def median_run(url: str, workload: str, runs: int) -> dict[str, Any]:
     name, _, variant = workload.partition(":")
     command = [sys.executable, str(YARDSTICK), "run", url, name, "--variant", variant or "greedy"]
-    results = [json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout) for _ in range(runs)]
-    figure = {"single": "tpot_ms_p50", "prefill": "input_tok_s", "revisit": "input_tok_s"}.get(name, "output_tok_s")
+    results = [
+        json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout) for _ in range(runs)
+    ]
+    figure = {"single": "tpot_ms_p50", "prefill": "input_tok_s", "revisit": "input_tok_s"}.get(
+        name, "output_tok_s"
+    )
     median: dict[str, Any] = sorted(results, key=lambda result: result[figure])[runs // 2]
     return median | {"runs": [result[figure] for result in results]}
 
@@ -61,7 +65,10 @@ def main() -> None:
     with subprocess.Popen(command, stdout=sys.stderr) as server:
         try:
             ready = round(seconds_to_healthy(server, url, launched), 1)
-            print(json.dumps({"model": Path(args.model).name, "flags": flags, "seconds_to_healthy": ready}), flush=True)
+            print(
+                json.dumps({"model": Path(args.model).name, "flags": flags, "seconds_to_healthy": ready}),
+                flush=True,
+            )
             for workload in args.workloads:
                 print(json.dumps(median_run(url, workload, args.runs)), flush=True)
             print(json.dumps({"workers": json.loads(get(f"{url}/admin/workers"))}), flush=True)

@@ -67,7 +67,7 @@ def save_tokenizer(folder):
 
 
 def save_model(folder, model_type, spread=1.5, **overrides):
-    """Weights are large enough, and attention sharp enough, that a wrong mask or position changes the text."""
+    """Weights are large, and attention sharp, so that a wrong mask or position changes the text."""
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM
 

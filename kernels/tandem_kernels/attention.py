@@ -33,6 +33,10 @@ THIN = Tile(16, 64, 4, 5, 18)  # bound by memory: decodes
 WIDE = Tile(128, 64, 8, 5, 1)  # bound by arithmetic: prompts and shared prefixes
 
 
+def _thin_programs(units: int, slots: int) -> int:
+    return min(units + (2 if units <= 8 else 6) * slots, THIN.programs * slots)
+
+
 class Work(NamedTuple):
     """A step's plan, all int32 but for the last two."""
 
@@ -56,7 +60,8 @@ def attend_reference(
 ) -> Tensor:
     """Attention of one request's tokens, which stand at positions from `start` on.
 
-    q: [tokens, query heads, head_dim]; cache: [pages, 2, kv heads, page_size, head_dim]; pages: its page table
+    q: [tokens, query heads, head_dim]; cache: [pages, 2, kv heads, page_size, head_dim]
+    pages: its page table
     """
     tokens, heads, head_dim = q.shape
     _, _, kv_heads, page_size, _ = cache.shape
@@ -102,7 +107,7 @@ def attend(
 
     if any_wide:
         launch(work.wide, WIDE, WIDE.programs * slots, second=False)
-    launch(work.thin, THIN, min(max(tokens * kv_heads * 2, 2 * slots), THIN.programs * slots), second=any_wide)
+    launch(work.thin, THIN, _thin_programs(tokens * kv_heads, slots), second=any_wide)
     block_heads, block_parts = (1, 16) if tokens <= 16 else (min(16, power_of_two(heads)), 2)
     _merge[(tokens, -(-heads // block_heads))](
         out, work.parts, work.partial, work.partial_lse, heads, head_dim, block_heads, block_parts, block_dim,

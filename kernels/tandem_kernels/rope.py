@@ -55,8 +55,8 @@ def rope_and_store(
     q_weight, k_weight, eps = (norms[0].weight, norms[1].weight, norms[0].eps) if norms else (None, None, 0.0)
     _rope_and_store[(tokens, cdiv(heads, HEADS_A_PROGRAM))](
         qkv, cache, angles, positions, slots, q_weight, k_weight, eps, cache.stride(0),
-        heads - 2 * kv_heads, kv_heads, head_dim // 2, page_size, HEADS_A_PROGRAM, power_of_two(head_dim // 2),
-        **overlap(qkv.device),
+        heads - 2 * kv_heads, kv_heads, head_dim // 2, page_size, HEADS_A_PROGRAM,
+        power_of_two(head_dim // 2), **overlap(qkv.device),
     )  # fmt: skip
 
 

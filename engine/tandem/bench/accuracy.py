@@ -1,7 +1,7 @@
 """How far the engine's logits are from transformers' in fp32, on the tokens that the engine chose.
 
-In 16 bits the shape of a batch changes rounding, so equal text cannot be asked for. The yardstick is the error
-that transformers itself makes in the same type.
+In 16 bits the shape of a batch changes rounding, so equal text cannot be asked for. The yardstick is the
+error that transformers itself makes in the same type.
 """
 
 from collections.abc import Sequence
@@ -32,7 +32,7 @@ class Errors(NamedTuple):
 
     def __str__(self) -> str:
         ours, theirs = (f"mean {errors.mean():.2e}, worst {errors.max():.2e}" for errors in self)
-        return f"error of logits against fp32 at {len(self.ours)} positions: Tandem {ours}; transformers {theirs}"
+        return f"error of {len(self.ours)} rows of logits against fp32: Tandem {ours}; transformers {theirs}"
 
 
 class _Recorder:

@@ -162,7 +162,7 @@ def _row(
 
 
 def _print_table(rows: list[dict[str, Any]], ceilings: Ceilings) -> None:
-    caption = f"Limits from {ceilings.bytes_a_second / 1e9:,.0f} GB/s and {ceilings.flops / 1e12:,.2f} TFLOP/s, measured."
+    caption = f"Measured: {ceilings.bytes_a_second / 1e9:,.0f} GB/s, {ceilings.flops / 1e12:,.2f} TFLOP/s."
     table = Table(
         *(key.replace("_tok_s", " tok/s").replace("_", " ") for key in rows[0]), caption=caption, box=None
     )

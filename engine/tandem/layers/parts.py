@@ -41,7 +41,7 @@ class Parts:
         norm: Norm | None = None,
         gated: bool = False,
     ) -> Linear:
-        """One product for the checkpoint's matrices in `outputs`, side by side, or as a gate and its input."""
+        """One product for the checkpoint's matrices in `outputs`: side by side, or gate and up."""
 
         def joined(suffix: str, *shape: int) -> Tensor:
             whole = torch.empty(sum(outputs.values()), *shape, dtype=self.dtype, device=self.device)

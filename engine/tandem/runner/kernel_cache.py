@@ -14,7 +14,7 @@ def use_kernel_cache(folder: str | None) -> Path:
         path.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise SetupError(
-            f"cannot make the kernel cache {path} ({error.strerror}): set `engine.kernelCache` (--kernel-cache)"
+            f"cannot make the folder {path} ({error.strerror}): set `engine.kernelCache` (--kernel-cache)"
         ) from None
     os.environ["TRITON_CACHE_DIR"] = str(path / "triton")
     os.environ["FLASHINFER_WORKSPACE_BASE"] = str(path / "flashinfer")

@@ -200,7 +200,7 @@ def _backend(
 
 
 def _working_bytes(loaded: Loaded, rows: int, step_tokens: int) -> int:
-    """Room for a full step's activations and logits, twice over for the allocator's gaps and the graphs' own."""
+    """A full step's activations and logits, twice over for the allocator's gaps and the graphs' own."""
     widths = sorted({linear.product.weight.shape[0] for linear in loaded.parts.linears[:-1]})
     values = step_tokens * (widths[-1] * 3 // 2 + 4 * widths[0]) + rows * loaded.model.vocab_size
     return 2 * values * loaded.parts.dtype.itemsize

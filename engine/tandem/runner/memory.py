@@ -51,7 +51,7 @@ def size_cache(
     tokens = settings.kv_tokens
     if tokens is None:
         room = (free if device.type == "cuda" else int(free * CPU_CACHE_SHARE)) // page_bytes * page_size
-        # More than every row can fill still serves as a prefix cache, but on a CPU it is not worth the memory.
+        # More than the rows can fill serves as a prefix cache, but on a CPU it is not worth the memory.
         room = room if device.type == "cuda" else min(room, settings.max_running * context)
         tokens = max(room, settings.max_model_len or min(context, SHORTEST_CONTEXT))
     elif tokens < (settings.max_model_len or 0):

@@ -94,7 +94,8 @@ class DeviceState:
 
     def flush(self) -> None:
         """Launch the queued writes."""
-        runs, used = [], 0
+        runs: list[int] = []
+        used = 0
         for to, words in self._queued:
             for skip in range(0, len(words), RUN_WORDS):
                 runs += (to + skip, used + skip, min(RUN_WORDS, len(words) - skip))

@@ -24,7 +24,7 @@ def main(argv: list[str]) -> int:
     what.add_argument("model", metavar="MODEL", nargs="?", help="A hub id or a folder. Needs the GPU.")
     what.add_argument(
         "--arch",
-        help="With no model or GPU: build the slowest to compile, FlashInfer's, for a GPU generation such as 9.0a.",
+        help="With no model or GPU: build FlashInfer's kernels for a GPU generation such as 9.0a.",
     )
     add_flags(parser, EngineSettings, "engine")
     args = parser.parse_args(argv)

@@ -33,7 +33,7 @@ def weight_files(folder: Path) -> list[Path]:
 
 def stored_tensors(files: list[Path]) -> dict[str, Tensor]:
     """Every tensor of the files by name, as a view of a memory map: no bytes are read yet."""
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for file in files:
         try:
             with safe_open(file, "pt") as stored:

@@ -31,4 +31,4 @@ class Backend(Protocol):
     replayable: dict[Attend, int]
 
     def plan(self, entries: Entries, pages: Ints, padded: int, write: Write) -> Attend:
-        """Prepare a step of `padded` tokens. pages: [rows, most pages], the host's copy of the page tables."""
+        """Prepare a step of `padded` tokens. pages: [rows, most pages], the page tables on the host."""

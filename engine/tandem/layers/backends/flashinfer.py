@@ -17,8 +17,9 @@ from tandem.layers.backends.triton import TritonBackend
 
 HEAD_DIMS = (64, 128, 256)
 DTYPES = (torch.bfloat16, torch.float16)
-LONG_CHUNK = 256  # tokens
-LONG_STEP = 2_000_000  # (token, key) pairs in long chunks
+LONG_CHUNK = 128  # tokens
+# A step is long with more than so many tokens, or so many (token, key) pairs in its long chunks.
+LONG_STEP_TOKENS, LONG_STEP_PAIRS = 2048, 2_000_000
 WORKSPACE_BYTES = 128 << 20
 
 
@@ -68,7 +69,8 @@ class FlashInferBackend:
     def plan(self, entries: Entries, pages: Ints, padded: int, write: Write) -> Attend:
         chunks = int(np.count_nonzero(entries.counts >= LONG_CHUNK))
         long = entries.where(slice(chunks))
-        if not chunks or (long.counts * (long.starts + long.counts / 2)).sum() < LONG_STEP:
+        pairs = (long.counts * (long.starts + long.counts / 2)).sum() if chunks else 0
+        if not chunks or (padded <= LONG_STEP_TOKENS and pairs <= LONG_STEP_PAIRS):
             return self._rest.plan(entries, pages, padded, write)
         return self.plan_long(long, entries.where(slice(chunks, None)), pages, padded, write)
 

@@ -26,7 +26,9 @@ class TritonBackend:
         self._pages, self._positions, self._page_size = rows.pages, inputs.positions, page_size
         thin, wide = (attention.tile_tokens(tile, group) for tile in (attention.THIN, attention.WIDE))
         slots = processors(device)
-        self._machine = Machine(thin, wide, shape.kv_heads, slots, slots * attention.WIDE.programs, step_tokens)
+        self._machine = Machine(
+            thin, wide, shape.kv_heads, slots, slots * attention.WIDE.programs, step_tokens
+        )
         # Each item has a token of its own or makes a partial result, and so does each listed member.
         most_items = 1 + attention.ITEM_WORDS * (step_tokens + MOST_PARTS)
         self._work = attention.Work(

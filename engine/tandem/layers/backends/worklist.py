@@ -1,7 +1,7 @@
 """From a step's entries to the attention kernel's work items. Pure.
 
-Every (token, key) pair that the token may see is in exactly one item. Long ranges are cut so that the device's
-processors finish together. This runs once a step, so it works on whole arrays.
+Every (token, key) pair that the token may see is in exactly one item. Long ranges are cut so that the
+device's processors finish together. This runs once a step, so it works on whole arrays.
 """
 
 from typing import NamedTuple
@@ -109,7 +109,7 @@ def _tiles(items: Ints, most: int, causal: bool) -> Ints:
 
 
 def _cut(items: Ints, most: int | None) -> tuple[Ints, Ints]:
-    """Cut items along their keys into even pieces of at most `most`. Returns those, and how many each gave."""
+    """Cut items along their keys into even pieces of at most `most`. Also says how many each gave."""
     keys = items[:, END] - items[:, START]
     if most is None or keys.max() <= most:
         return items, np.ones(len(items), np.int32)
