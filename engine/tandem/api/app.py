@@ -8,6 +8,7 @@ from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 
+from tandem.api.admin import admin_routes
 from tandem.api.errors import ApiError, unavailable
 from tandem.api.generate import Generator
 from tandem.api.tokenizer import Tokenizer
@@ -54,11 +55,7 @@ def build_app(model: str, tokenizer: Tokenizer, dispatcher: Dispatcher, wait_for
         return Response(dispatcher.metrics.render(), media_type=CONTENT_TYPE_LATEST)
 
     admin = APIRouter(prefix="/admin", dependencies=[Depends(_loopback_only)])
-
-    @admin.get("/workers")
-    async def workers() -> list[dict[str, Any]]:
-        return fleet.describe()
-
+    admin.include_router(admin_routes(dispatcher))
     app.include_router(admin)
 
     @app.exception_handler(ApiError)
