@@ -1,0 +1,47 @@
+"""The part of a service's spec that the autoscaler reads."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+from tandem.config.engine import Role
+from tandem.config.service import ServiceSpec, Slo
+
+PoolName = Role | Literal["router"]
+MOST_REPLICAS = 1024  # what the schema allows
+
+
+@dataclass(frozen=True)
+class Limits:
+    least: int
+    most: int
+    gpus: int = 1  # of one replica
+    max_running: int = 512
+    build: str = ""  # a worker can flip between pools in which this is equal
+
+
+@dataclass(frozen=True)
+class Goal:
+    pools: Mapping[PoolName, Limits]
+    ttft: float | None = None  # seconds
+    tpot: float | None = None
+    gpu_budget: int | None = None
+
+
+def goal_of(spec: ServiceSpec) -> Goal:
+    pools: dict[PoolName, Limits] = {}
+    for role, pool in spec.pools().items():
+        engine = spec.engine_of(role)
+        build = engine.model_dump_json() + pool.pod_template.model_dump_json()
+        pools[role] = Limits(
+            pool.min_replicas, pool.max_replicas or MOST_REPLICAS, max_running=engine.max_running, build=build
+        )
+    pools["router"] = Limits(spec.router.replicas, spec.router.replicas, gpus=0)
+    slo = spec.slo or Slo()
+    return Goal(pools, _seconds(slo.ttft), _seconds(slo.tpot))
+
+
+def _seconds(duration: str | None) -> float | None:
+    if duration is None:
+        return None
+    return float(duration[:-2]) / 1000 if duration.endswith("ms") else float(duration[:-1])

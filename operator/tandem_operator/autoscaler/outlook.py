@@ -1,0 +1,70 @@
+"""How high demand may be by the time that a pod asked for now is ready.
+
+The forecast is the recent level, plus the trend where there clearly is one. The margin above it is learned:
+it is what earlier forecasts fell short by. Every span of time is a multiple of the pod's start time.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+POINTS_PER_START = 12
+REMEMBERED_STARTS = 15
+COVERED = 0.95  # the share of earlier forecasts that the margin would have been enough for
+LEAST_MARGIN = 1.05
+FIRST_MARGIN = 1.15  # until there are forecasts to judge
+CLEAR_TREND = 2.0  # standard errors
+
+Point = tuple[float, float, float]  # a time, the demand then, and the forecast made then
+
+
+@dataclass(frozen=True)
+class Outlook:
+    level: float  # the demand now, without its noise
+    ahead: float  # what to be ready for
+    history: tuple[Point, ...]
+
+
+def look_ahead(history: tuple[Point, ...], demand: float, now: float, start: float) -> Outlook:
+    points = np.array([*history, (now, demand, 0.0)])
+    points = points[(points[:, 0] > now - REMEMBERED_STARTS * start) & (points[:, 0] <= now)]
+    ages, demands = now - points[:, 0], points[:, 1]
+
+    level = float(demands[ages < start / 3].mean())
+    recent = ages < 2 * start
+    forecast = level + _trend(-ages[recent], demands[recent]) * start * 7 / 6  # the level is start / 6 old
+    points[-1, 2] = forecast
+
+    # Each demand against the forecast made one start earlier. Below one worker, ratios mean little.
+    judged = ages <= ages[0] - start
+    margin = FIRST_MARGIN
+    if judged.sum() >= min(POINTS_PER_START, len(ages) / 2):
+        made = np.interp(points[judged, 0] - start, points[:, 0], points[:, 2])
+        ratios = np.sort(demands[judged] / np.maximum(made, 1.0))
+        margin = float(ratios[int(COVERED * (len(ratios) - 1))])
+        # A jump that has happened is no reason to expect another on top of it.
+        margin = max(min(margin, demands.max() / max(forecast, 1e-9)), LEAST_MARGIN)
+
+    crowded = len(points) > 1 and ages[-2] < 0.9 * start / POINTS_PER_START
+    kept = history[len(history) - len(points) + 1 :]
+    return Outlook(level, forecast * margin, kept if crowded else (*kept, (now, demand, forecast)))
+
+
+def _trend(times: np.ndarray, values: np.ndarray) -> float:
+    """The rise per second that noise does not explain, and that both halves of the span show."""
+    if len(times) < 8:
+        return 0.0
+    half = len(times) // 2
+    slope, error = _slope(times, values)
+    # A single jump is steep in one half only, and does not go on.
+    halves = (_slope(times[part], values[part]) for part in (slice(half), slice(half, None)))
+    return max(min(slope - CLEAR_TREND * error, *(rise + 2 * doubt for rise, doubt in halves)), 0.0)
+
+
+def _slope(times: np.ndarray, values: np.ndarray) -> tuple[float, float]:
+    """Of the line of least squares, with its standard error."""
+    times, values = times - times.mean(), values - values.mean()
+    spread = max(float(times @ times), 1e-9)
+    slope = float(times @ values) / spread
+    rest = values - slope * times
+    return slope, (float(rest @ rest) / (len(times) - 2) / spread) ** 0.5
