@@ -5,13 +5,22 @@ prefix, and a table of names is a radix tree whose edges are pages.
 """
 
 from array import array
+from collections.abc import Iterable
+from hashlib import sha256
 
 from xxhash import xxh3_128_digest
 
+NAME_BYTES = 16
+KEY_BYTES = 8
 
-def root_name(fingerprint: str) -> bytes:
-    """The name of the empty prefix. Workers whose pages differ share no name."""
-    return xxh3_128_digest(fingerprint.encode())
+
+def root_name(fingerprint: str, salt: str = "") -> bytes:
+    """The name of the empty prefix. Workers whose pages differ share no name, nor do different salts."""
+    return salted(xxh3_128_digest(fingerprint.encode()), salt)
+
+
+def salted(root: bytes, salt: str) -> bytes:
+    return sha256(root + salt.encode(errors="surrogatepass")).digest()[:NAME_BYTES] if salt else root
 
 
 def extend_names(names: list[bytes], root: bytes, tokens: "array[int]", page_size: int) -> None:
@@ -27,3 +36,19 @@ def extend_names(names: list[bytes], root: bytes, tokens: "array[int]", page_siz
 def content_name(root: bytes, tokens: "array[int]") -> bytes:
     """One name for all of `tokens`, a partial last page included."""
     return xxh3_128_digest(root + tokens.tobytes())
+
+
+def pack_keys(names: Iterable[bytes]) -> bytes:
+    """A key is the start of a name: enough for a router's hint, too little to trust a page's bytes by."""
+    return b"".join([name[:KEY_BYTES] for name in names])
+
+
+def unpack_keys(packed: bytes) -> list[int]:
+    return array("Q", packed).tolist()
+
+
+def page_keys(root: bytes, tokens: bytes, page_size: int) -> list[int]:
+    """The key of each whole page of `tokens`, which are packed as in a `Submit`."""
+    names: list[bytes] = []
+    extend_names(names, root, array("i", tokens), page_size)
+    return unpack_keys(pack_keys(names))

@@ -10,10 +10,14 @@ A split request is two `Submit`s, sent at once:
 3. The router passes the first token on in a `Resume`, and only then does the decode worker generate. So
    the router alone decides what the stream holds. Whatever could not be fetched is computed.
 
+A `Submit` with a `peer` needs no lease and no `Resume`: the worker takes whatever prefix that peer has cached.
+So a router moves a stream off a draining worker by aborting it there, and submitting it elsewhere with that
+worker as its `peer`.
+
 Fields are encoded by name, so a release can add one that has a default.
 """
 
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import Struct
 
@@ -42,6 +46,13 @@ class Source(Struct, frozen=True):
     lease: str
 
 
+class Peer(Struct, frozen=True):
+    """Another worker's address, as the router reaches it."""
+
+    host: str
+    port: int
+
+
 class Submit(Struct, tag=True, omit_defaults=True):
     id: int  # never reused on a link
     tokens: bytes  # little-endian int32: the prompt, then any output so far
@@ -51,6 +62,9 @@ class Submit(Struct, tag=True, omit_defaults=True):
     stop_tokens: frozenset[int] = frozenset()  # end tokens included; the one that stops is sent too
     lease: str | None = None
     source: Source | None = None
+    peer: Peer | None = None  # whose cache, in any tier, has more of `tokens`; never with a `source`
+    priority: int = 0  # lower is sooner
+    cache_salt: str = ""  # requests share pages only with those of the same salt
 
 
 class Resume(Struct, tag=True):
@@ -66,8 +80,44 @@ class Abort(Struct, tag=True):
     id: int
 
 
+class Command(Struct, tag=True):
+    """Asks for one of `worker.commands`, and gets one `Reply`. See `protocol.commands`."""
+
+    id: int  # chosen by the sender; apart from the ids of requests
+    name: str
+    arguments: dict[str, Any] = {}
+
+
+class Reply(Struct, tag=True, omit_defaults=True):
+    id: int
+    result: dict[str, Any] = {}
+    error: str = ""  # empty if it worked
+    invalid: bool = False  # the error is in the name or the arguments
+
+
+class Watch(Struct, tag=True):
+    """Asks for `Holdings` from now on. A worker that is still starting sends them once it is ready."""
+
+
+class Holdings(Struct, tag=True, omit_defaults=True):
+    """How the set of whole pages that a worker has, in any tier, has changed. Read in the order of the fields.
+
+    Pages are given by `cache.names.page_keys`, as little-endian uint64. It is a hint: a page may be gone by
+    the time it is asked for.
+    """
+
+    reset: bool = False  # forget all that this worker held
+    removed: bytes = b""  # may name pages that were never added
+    added: bytes = b""
+
+
+class Dismiss(Struct, tag=True):
+    """Tells a draining worker that this router will send no more peers to read its cache."""
+
+
 # "invalid": no worker would take it. "refused": this worker will not, another may.
-Reason = Literal["stop", "length", "invalid", "refused"]
+# "full": refused because its queue is at its bound.
+Reason = Literal["stop", "length", "invalid", "refused", "full"]
 
 
 class Ended(Struct, array_like=True):
@@ -93,5 +143,5 @@ class Output(Struct, tag=True, omit_defaults=True):
 
 HEARTBEAT_SECONDS = 0.5
 
-ToWorker = Submit | Resume | Abort
-ToRouter = Status | Output
+ToWorker = Submit | Resume | Abort | Command | Watch | Dismiss
+ToRouter = Status | Output | Reply | Holdings

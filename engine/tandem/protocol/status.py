@@ -16,6 +16,9 @@ class Load(Struct, omit_defaults=True):
     waiting: int = 0
     waiting_tokens: int = 0  # known tokens that are still to compute, of running requests too
     pages_in_use: int = 0  # held by a request, a lease or a transfer
+    # measured speeds, 0 until known
+    prefill_tokens_per_second: int = 0
+    fetch_tokens_per_second: int = 0  # reading from peers; forgotten after a minute without a read
     # counters
     fetched_tokens: int = 0
     host_hit_tokens: int = 0
