@@ -89,6 +89,8 @@ class FakeRunner:
 
 
 class FakeStep:
+    unsampled = False
+
     def __init__(self, runner, step, tables):
         self.runner, self.step, self.tables = runner, step, tables
         self.ended = False
@@ -98,6 +100,9 @@ class FakeStep:
         size = self.runner.capacity.page_size
         entries = zip(self.step.starts, self.step.counts, self.tables, strict=True)
         return [page for at, n, table in entries for page in table[at // size : (at + n - 1) // size + 1]]
+
+    def results(self):
+        return ()
 
     def done(self):
         self.polls += 1

@@ -21,6 +21,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from tandem.protocol.options import Options, Result
 from tandem.protocol.status import Load, Status
 
 
@@ -57,11 +58,12 @@ class Submit(Struct, tag=True, omit_defaults=True):
     id: int  # never reused on a link
     tokens: bytes  # little-endian int32: the prompt, then any output so far
     prompt_len: int
-    max_tokens: int  # of output in all, counting what `tokens` holds already
+    max_tokens: int  # of output in all, counting what `tokens` holds already; with 0, only results come
     sampling: Sampling = Sampling()
     stop_tokens: frozenset[int] = frozenset()  # end tokens included; the one that stops is sent too
     lease: str | None = None
     source: Source | None = None
+    options: Options | None = None
     peer: Peer | None = None  # whose cache, in any tier, has more of `tokens`; never with a `source`
     priority: int = 0  # lower is sooner
     cache_salt: str = ""  # requests share pages only with those of the same salt
@@ -136,6 +138,7 @@ class Output(Struct, tag=True, omit_defaults=True):
     # (id, prompt tokens that this worker found in its own cache, prompt tokens that it fetched),
     # once a request, no later than its first token from this worker
     reused: list[tuple[int, int, int]] = []
+    results: list[Result] = []
     ids: list[int] = []
     tokens: list[int] = []  # tokens[i] is the next token of ids[i]; an id may repeat
     ended: list[Ended] = []

@@ -5,6 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 from tandem.config.engine import Role
+from tandem.protocol.options import Abilities
 
 State = Literal["starting", "ready", "draining", "dead"]
 
@@ -35,6 +36,7 @@ class Capacity(Struct, frozen=True):
     max_running: int
     step_tokens: int
     tile_tokens: int = 1  # a step of a multiple of this many tokens wastes no arithmetic
+    abilities: Abilities = Abilities()
 
 
 class Status(Struct, tag=True):

@@ -75,7 +75,7 @@ class Dispatcher:
     def _place(self, stream: Stream) -> None:
         ready = [link.candidate() for link in self.fleet.ready() if link.name not in stream.refused_by]
         done = len(stream.output)
-        demand = Demand(stream.prompt_len, stream.max_tokens - done, resumed=done > 0)
+        demand = Demand(stream.prompt_len, max(1, stream.max_tokens - done), resumed=done > 0)
         if placement := place(demand, ready, self._settings.split):
             self._submit(stream, placement)
             return
@@ -97,15 +97,19 @@ class Dispatcher:
         tokens = stream.prompt + pack(stream.output) if stream.output else stream.prompt
         shared = leg_id, tokens, stream.prompt_len
         source, to_compute = None, len(tokens) // 4
+        results = stream.results
+        options = results.missing() if results else None
         if placement.prefill:
             link, lease = self.fleet.links[placement.prefill], secrets.token_hex(16)
-            link.send(Submit(*shared, 1, stream.sampling, stream.stop_tokens, lease=lease))
+            link.send(Submit(*shared, 1, stream.sampling, stream.stop_tokens, lease=lease, options=options))
+            options = results.after_prompt(stream.prompt_len) if results else None
             stream.prefill = Leg(leg_id, stream, link, to_compute)
             link.add(stream.prefill)
             source, to_compute = Source(link.address.host, link.address.port, lease), 0
             self.metrics.splits.inc()
         link = self.fleet.links[placement.worker]
-        link.send(Submit(*shared, stream.max_tokens, stream.sampling, stream.stop_tokens, source=source))
+        how = stream.max_tokens, stream.sampling, stream.stop_tokens
+        link.send(Submit(*shared, *how, source=source, options=options))
         stream.leg = Leg(leg_id, stream, link, to_compute)
         link.add(stream.leg)
 
@@ -142,6 +146,9 @@ class Dispatcher:
         for leg_id, found, fetched in output.reused:
             if leg := legs.get(leg_id):
                 leg.found, leg.fetched = found, fetched
+        for result in output.results:
+            if (leg := legs.get(result.id)) and leg.stream.results:
+                leg.stream.results.add(result)
         for leg_id, token in zip(output.ids, output.tokens, strict=True):
             leg = legs.get(leg_id)
             if leg is None:
@@ -206,13 +213,15 @@ class Dispatcher:
             stream.detail = ended.detail
             self._recover(leg, "refused")
         else:
+            if stream.cached_tokens is None:  # it asked for no token
+                stream.cached_tokens = min(leg.found, stream.prompt_len)
             self._forget(leg)
             self._end(stream, ended.reason)
 
     def _recover(self, leg: Leg, cause: str) -> None:
         stream = leg.stream
         self.metrics.recoveries.labels(cause).inc()
-        if leg is stream.prefill and stream.leg:
+        if leg is stream.prefill and stream.leg and not stream.lacks_prompt_rows:
             self._cancel(leg)
             stream.prefill = None
             stream.leg.link.send(Resume(stream.leg.id, None))

@@ -2,11 +2,12 @@
 
 import asyncio
 from collections.abc import AsyncIterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
 
+from tandem.protocol.options import Abilities
 from tandem.router.link import Address, Link, Owner
 
 
@@ -16,6 +17,7 @@ class Limits:
 
     max_model_len: int
     vocab_size: int
+    abilities: Abilities = field(default_factory=Abilities)
 
 
 class Fleet:
@@ -48,7 +50,9 @@ class Fleet:
 
     def update_limits(self) -> None:
         if known := [link.status.capacity for link in self.ready() if link.status and link.status.capacity]:
-            self.limits = Limits(min(c.max_model_len for c in known), min(c.vocab_size for c in known))
+            self.limits = Limits(
+                min(c.max_model_len for c in known), min(c.vocab_size for c in known), known[0].abilities
+            )
 
     def describe(self) -> list[dict[str, Any]]:
         """The answer of /admin/workers."""

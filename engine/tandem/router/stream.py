@@ -11,12 +11,14 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal, Protocol
 
 from tandem.protocol.messages import Sampling
+from tandem.router.results import Results
 
 if TYPE_CHECKING:
     from tandem.router.link import Link
 
 # "invalid": no worker would take it. "unavailable": no worker could finish it.
-Outcome = Literal["stop", "length", "aborted", "invalid", "unavailable"]
+# "overloaded": too many requests wait already.
+Outcome = Literal["stop", "length", "aborted", "invalid", "unavailable", "overloaded"]
 
 
 class Reader(Protocol):
@@ -46,12 +48,16 @@ class Stream:
     sampling: Sampling
     stop_tokens: frozenset[int]
     token_at: float  # monotonic time of the last token, or of the request's arrival
+    results: Results | None = None  # holds its options, if it has any; filled before the reader is called
+    priority: int = 0  # lower is sooner
+    cache_salt: str = ""
 
     reader: Reader = field(init=False)
     output: list[int] = field(default_factory=list)
     cached_tokens: int | None = None  # of the prompt; known from the first token on
     outcome: Outcome | None = None
     detail: str = ""  # why it failed
+    retry_after: int = 0  # seconds, when it is "overloaded"
 
     leg: Leg | None = None  # on the worker that generates
     prefill: Leg | None = None  # on the prefill worker, for as long as that may hold a lease
@@ -62,6 +68,11 @@ class Stream:
     @property
     def prompt_len(self) -> int:
         return len(self.prompt) // 4
+
+    @property
+    def lacks_prompt_rows(self) -> bool:
+        """If so, the worker that is asked for them must compute the prompt: it can have no source."""
+        return self.results is not None and self.results.lacks_prompt_rows(self.prompt_len)
 
 
 @dataclass(slots=True, eq=False)

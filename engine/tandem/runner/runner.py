@@ -8,10 +8,13 @@ import torch
 from torch import Tensor
 
 from tandem.layers.backends.base import Backend, Entries
+from tandem.protocol.options import Options
 from tandem.protocol.status import Capacity
 from tandem.runner.forward import Forward
 from tandem.runner.state import DeviceState
+from tandem.scheduler.request import Request
 from tandem.scheduler.step import Step
+from tandem.scheduler.task import InvalidRequest, Task
 from tandem_kernels.suite import Suite
 
 
@@ -20,6 +23,16 @@ class Launched(NamedTuple):
 
     sampled: Tensor  # [entries], in host memory
     ended: torch.cuda.Event | None
+
+    @property
+    def unsampled(self) -> bool:
+        return False
+
+    def sample(self) -> None:
+        """It was launched with the forward."""
+
+    def results(self) -> tuple[()]:
+        return ()
 
     def done(self) -> bool:
         return self.ended is None or self.ended.query()
@@ -52,6 +65,9 @@ class Runner:
         self._results = itertools.cycle(
             [(out, torch.cuda.Event() if pool.is_cuda else None) for out in results]
         )
+
+    def prepare(self, request: Request, options: Options) -> Task:
+        raise InvalidRequest("this worker takes no options")
 
     def launch(self, step: Step) -> Launched:
         return self.sample(self.forward(step))

@@ -80,8 +80,9 @@ class DeviceState:
         key = xxhash.xxh3_64_intdigest(wanted.choice.to_bytes(8, "little"), wanted.seed)
         penalties = (wanted.presence_penalty, wanted.frequency_penalty, wanted.repetition_penalty)
         packed = sampling.pack(key, wanted.temperature, wanted.top_k, wanted.top_p, wanted.min_p, *penalties)
+        known = len(tokens) + (not admission.generates)  # a token that is never computed keeps sampling away
         self.write(rows.tokens, tokens[computed:], row * rows.tokens.shape[1] + computed)
-        self.write(rows.known, np.array([len(tokens)], np.int32), row)
+        self.write(rows.known, np.array([known], np.int32), row)
         self.write(rows.computed, np.array([computed], np.int32), row)
         self.write(rows.sampling, np.frombuffer(packed, "<i4"), row * sampling.WORDS)
         if penalties != (0, 0, 1):

@@ -5,7 +5,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from tandem.protocol.messages import Ended, Output, Reason, Sampling
+from tandem.protocol.options import Result
 from tandem.protocol.status import Load
+from tandem.scheduler.task import Task
 
 NO_ROW = -1
 
@@ -16,17 +18,18 @@ class Client:
 
     requests: "dict[int, Request]" = field(default_factory=dict)
     reused: list[tuple[int, int, int]] = field(default_factory=list)
+    results: list[Result] = field(default_factory=list)
     ids: list[int] = field(default_factory=list)
     tokens: list[int] = field(default_factory=list)
     ended: list[Ended] = field(default_factory=list)
 
     @property
     def has_news(self) -> bool:
-        return bool(self.ids or self.ended or self.reused)
+        return bool(self.ids or self.ended or self.reused or self.results)
 
     def take(self, load: Load) -> Output:
-        output = Output(load, self.reused, self.ids, self.tokens, self.ended)
-        self.reused, self.ids, self.tokens, self.ended = [], [], [], []
+        output = Output(load, self.reused, self.results, self.ids, self.tokens, self.ended)
+        self.reused, self.results, self.ids, self.tokens, self.ended = [], [], [], [], []
         return output
 
 
@@ -36,12 +39,13 @@ class Request:
     client: Client
     tokens: "array[int]"  # those that the host knows; the device may be one ahead
     prompt_len: int
-    max_len: int  # it ends when it has this many tokens
+    max_len: int  # it ends when it has this many tokens; or, if its prompt has, once that is computed
     sampling: Sampling
     stop_tokens: frozenset[int]
     arrived: float | None = None  # the worker's clock, until the first token
     # Told how many tokens of a prompt are in `pages` for good, each time a step that added some has ended.
     on_computed: Callable[[int], None] | None = None
+    task: Task | None = None  # while a request with options lives
 
     computed: int = 0  # tokens that are in `pages` once every scheduled step has ended
     pages: list[int] = field(default_factory=list)
@@ -52,6 +56,10 @@ class Request:
     check_at: int = 0  # decoding needs no thought until `computed` gets here
     started: bool = False
     ended: bool = False
+
+    def reusable(self, tokens: int) -> int:
+        """How many of its first `tokens` tokens may come from a cache or a tier."""
+        return min(tokens, self.task.reusable) if self.task else tokens
 
     def end_reason(self) -> Reason | None:
         """Why the newest output token is the last, if it is."""

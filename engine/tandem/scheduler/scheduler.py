@@ -17,6 +17,7 @@ from tandem.protocol.messages import Ended, Reason
 from tandem.protocol.status import Capacity
 from tandem.scheduler.request import NO_ROW, Request
 from tandem.scheduler.step import Admission, Step
+from tandem.scheduler.task import InvalidRequest
 
 ROWS_PER_SPARE_PAGE = 8  # admission leaves running requests room to grow, or it would soon be undone
 
@@ -38,10 +39,12 @@ class Scheduler:
         self.root = root_name(capacity.fingerprint)
         self.page_size = capacity.page_size
         self._step_tokens, self._tile = capacity.step_tokens, capacity.tile_tokens
+        self._whole_prompts = capacity.abilities.encoder
         # With no more rows than a step has tokens, every running request gets a token in every step.
         self._rows = min(capacity.max_running, capacity.step_tokens)
         self._free_rows = list(reversed(range(self._rows)))
 
+        self.preparing: dict[Request, None] = {}  # their tasks are not ready; perhaps pages from a tier
         self._waiting: OrderedDict[Request, None] = OrderedDict()  # no pages, no row
         self._filled: OrderedDict[Request, None] = OrderedDict()  # pages from a tier, no row
         self._chunked: Request | None = None  # the prompt that the last step's budget cut short
@@ -58,7 +61,7 @@ class Scheduler:
 
     @property
     def waiting(self) -> int:
-        return len(self._waiting) + len(self._filled)
+        return len(self._waiting) + len(self._filled) + len(self.preparing)
 
     @property
     def waiting_tokens(self) -> int:
@@ -67,6 +70,12 @@ class Scheduler:
 
     def add(self, request: Request) -> None:
         """Queue a new request, or one that `reserve` gave pages to."""
+        if request.task:
+            self.preparing[request] = None
+        else:
+            self._queue(request)
+
+    def _queue(self, request: Request) -> None:
         if request.pages and request.computed == len(request.tokens) - 1:
             self._filled[request] = None
         else:
@@ -75,7 +84,7 @@ class Scheduler:
 
     def end(self, request: Request, reason: Reason | None = None, detail: str = "") -> None:
         """End a request in any state. With no reason it is an abort, of which the client is not told."""
-        request.ended = True
+        request.ended, request.task = True, None  # the two point at each other
         del request.client.requests[request.id]
         if reason:
             request.client.ended.append(Ended(request.id, reason, detail))
@@ -86,11 +95,16 @@ class Scheduler:
         elif request in self._filled:
             del self._filled[request]
             self.release(request)
+        elif request in self.preparing:
+            del self.preparing[request]
+            self.release(request)
 
     def schedule(self) -> Step | None:
         """The next step, which the caller must launch. At most one other may be unfinished."""
         step, batch = Step(), Batch()
         self.starved = False
+        if self.preparing:
+            self._queue_prepared()
 
         rows, starts, sampling = step.rows, step.starts, batch.sampling
         for request in list(self._decoding):
@@ -110,10 +124,13 @@ class Scheduler:
             self._give_row(request, step)
             budget -= self._add_chunk(request, 1, step, batch)
         if self._chunked:
+            budget = _bounded(budget, self._chunked)
             budget -= self._add_chunk(self._chunked, budget, step, batch)
         while budget and self._waiting and self._free_rows and not self.starved:
             request = next(iter(self._waiting))
-            known = len(request.tokens)
+            known, budget = len(request.tokens), _bounded(budget, request)
+            if self._whole_prompts and known > budget:
+                break
             # The last token is always computed, since sampling needs its logits.
             if self._claim(request, self.cached_prefix(request, known - 1), known):
                 self._dequeue(request)
@@ -133,6 +150,8 @@ class Scheduler:
         for request, computed in batch.chunks:
             if request.on_computed and not request.ended:
                 request.on_computed(computed)
+            if computed == request.max_len and not request.ended:  # it asked for no token
+                self.end(request, "length")
 
         wasted = 0
         for request, token in zip(batch.sampling, tokens, strict=False):
@@ -156,7 +175,7 @@ class Scheduler:
     def cached_prefix(self, request: Request, tokens: int) -> list[int]:
         """The cached whole pages among the request's first `tokens` tokens."""
         extend_names(request.names, self.root, request.tokens, self.page_size)
-        return self.pool.match(request.names[: tokens // self.page_size])
+        return self.pool.match(request.names[: request.reusable(tokens) // self.page_size])
 
     def reserve(self, request: Request, cached: list[int]) -> bool:
         """Give it pages for its tokens and the one to come, unless requests that are here need them."""
@@ -181,6 +200,15 @@ class Scheduler:
         request.pages = []
         request.computed = request.published = 0
 
+    def _queue_prepared(self) -> None:
+        for request in list(self.preparing):
+            try:
+                if request.task and request.task.ready():
+                    del self.preparing[request]
+                    self._queue(request)
+            except InvalidRequest as error:
+                self.end(request, "invalid", str(error))
+
     def _claim(self, request: Request, cached: list[int], tokens: int) -> bool:
         pages = self.pool.claim(cached, -(-tokens // self.page_size), self.running // ROWS_PER_SPARE_PAGE)
         if pages is None:
@@ -192,9 +220,9 @@ class Scheduler:
 
     def _give_row(self, request: Request, step: Step) -> None:
         request.row = row = self._free_rows.pop()
-        step.admissions.append(
-            Admission(row, request.tokens.tobytes(), request.prompt_len, request.computed, request.sampling)
-        )
+        known = request.tokens.tobytes(), request.prompt_len, request.computed
+        generates = request.max_len > request.prompt_len
+        step.admissions.append(Admission(row, *known, request.sampling, request.task, generates))
         step.pages.append((row, 0, request.pages.copy()))
         if not request.started:
             request.started = True
@@ -238,11 +266,12 @@ class Scheduler:
         return end - start
 
     def _set_check(self, request: Request) -> None:
-        request.check_at = min(len(request.pages) * self.page_size, request.max_len - 1)
+        room = min(len(request.pages) * self.page_size, request.max_len - 1)
+        request.check_at = max(room, request.computed)
 
     def _may_go_on(self, request: Request, step: Step) -> bool:
         """For a request that was preempted just now, awaits its last token, or needs another page."""
-        if request.row == NO_ROW or request.computed == request.max_len - 1:
+        if request.row == NO_ROW or request.computed >= request.max_len - 1:
             return False
         while not self.pool.available:
             self.starved = True
@@ -268,7 +297,8 @@ class Scheduler:
             self._chunked = None
         else:
             del self._decoding[request]
-        if self._in_flight and len(request.tokens) < request.max_len:
+        had_last_token = request.prompt_len < len(request.tokens) == request.max_len
+        if self._in_flight and not had_last_token:
             self._in_flight[-1].leaving.append(request)
         else:
             self._settle(request)
@@ -287,3 +317,7 @@ class Scheduler:
     def _dequeue(self, request: Request) -> None:
         del self._waiting[request]
         self._queued_tokens -= len(request.tokens)
+
+
+def _bounded(budget: int, request: Request) -> int:
+    return min(budget, request.task.step_tokens) if request.task else budget

@@ -8,6 +8,7 @@ they are launched, so a row may be given to another request in the very next ste
 from dataclasses import dataclass, field
 
 from tandem.protocol.messages import Sampling
+from tandem.scheduler.task import Task
 
 
 @dataclass(slots=True)
@@ -19,6 +20,8 @@ class Admission:
     prompt_len: int
     computed: int  # tokens whose keys and values are in its pages already; fewer than are known
     sampling: Sampling
+    task: Task | None = None
+    generates: bool = True  # if not, it samples nothing, and may fill the whole context
 
 
 @dataclass(slots=True)

@@ -5,30 +5,45 @@
 
 from array import array
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from time import monotonic
 from typing import Protocol
 
 from prometheus_client.core import Metric
 
 from tandem.protocol.messages import Sampling, Submit
+from tandem.protocol.options import Options, Result
 from tandem.protocol.status import Capacity
 from tandem.scheduler.request import Client, Request
 from tandem.scheduler.scheduler import Scheduler
 from tandem.scheduler.step import Step
+from tandem.scheduler.task import InvalidRequest, Task
 from tandem.worker.metrics import Durations, counter, gauge, histogram
 from tandem.worker.validation import make_request
 
 
 class Launched(Protocol):
+    @property
+    def unsampled(self) -> bool:
+        """Only its forward is launched: its sampling needs the tokens of the step before, on the host."""
+
+    def sample(self) -> None:
+        """Launch the rest of an unsampled step, once every earlier one is finished."""
+
     def done(self) -> bool: ...
 
     def tokens(self) -> list[int]: ...
+
+    def results(self) -> Iterable[tuple[Request, Result | InvalidRequest]]:
+        """After `tokens`: what the step has for requests with options, or why one cannot go on."""
 
 
 class StepRunner(Protocol):
     @property
     def capacity(self) -> Capacity: ...
+
+    def prepare(self, request: Request, options: Options) -> Task:
+        """Returns at once, or raises `InvalidRequest`."""
 
     def launch(self, step: Step) -> Launched: ...
 
@@ -44,13 +59,22 @@ class Engine:
 
     def accept(self, submit: Submit, client: Client) -> Request:
         """Make a request, not yet queued, or raise `InvalidRequest`."""
-        request = client.requests[submit.id] = make_request(submit, client, self.capacity)
+        request = make_request(submit, client, self.capacity)
+        if submit.options:
+            request.task = self._runner.prepare(request, submit.options)
+            if submit.source and request.reusable(request.prompt_len) < request.prompt_len:
+                request.task = None
+                raise InvalidRequest("a request for the results of its prompt cannot have a source")
+        client.requests[submit.id] = request
         request.arrived = monotonic()
         return request
 
     def turn(self) -> bool:
         """Read one step or launch one, so tokens never wait for a launch. False if neither is due."""
         in_flight = self.in_flight
+        if in_flight and in_flight[0][0].unsampled:
+            in_flight[0][0].sample()
+            return True
         if len(in_flight) == 2 or (in_flight and in_flight[0][0].done()):
             self.finish()
             return True
@@ -64,7 +88,17 @@ class Engine:
     def finish(self) -> None:
         """Wait for the oldest step in flight, and give its tokens to their clients."""
         launched, launched_at = self.in_flight.popleft()
-        batch = self.scheduler.finish(launched.tokens())
+        if launched.unsampled:
+            launched.sample()
+        tokens = launched.tokens()
+        for request, result in launched.results():
+            if request.ended:
+                continue
+            if isinstance(result, Result):
+                request.client.results.append(result)
+            else:
+                self.scheduler.end(request, "invalid", str(result))
+        batch = self.scheduler.finish(tokens)
         now = monotonic()
         self._step_seconds.observe(now - max(launched_at, self._last_finish))
         if batch.decodes:

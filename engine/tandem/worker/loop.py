@@ -18,13 +18,13 @@ from tandem.protocol.framing import encode
 from tandem.protocol.messages import Ended, Resume, Submit, ToWorker
 from tandem.protocol.status import Load
 from tandem.scheduler.request import Client
+from tandem.scheduler.task import InvalidRequest
 from tandem.tiers.leases import Leases
 from tandem.tiers.peer import PeerTier
 from tandem.tiers.peer_source import PeerSource
 from tandem.worker.engine import Engine, StepRunner
 from tandem.worker.fetches import Fetches
 from tandem.worker.metrics import counter
-from tandem.worker.validation import InvalidRequest
 
 if TYPE_CHECKING:
     from tandem.tiers.mooncake import Mooncake
@@ -73,8 +73,9 @@ class Loop:
                 continue
             if self.draining and not (engine.in_flight or self.load().waiting or len(self.leases)):
                 return
+            watching = engine.in_flight or self.scheduler.preparing
             with suppress(Empty):
-                inbox.get(timeout=POLL_SECONDS if engine.in_flight else EXPIRY_SECONDS)()
+                inbox.get(timeout=POLL_SECONDS if watching else EXPIRY_SECONDS)()
 
     def load(self) -> Load:
         """Safe from any thread."""

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from tandem.protocol.messages import Sampling, Submit
 from tandem.protocol.status import Capacity
 from tandem.scheduler.request import Client, Request
+from tandem.scheduler.task import InvalidRequest
 
 # Inclusive, and narrow enough that float32 logits stay finite.
 SAMPLING_RANGES = {
@@ -24,10 +25,6 @@ SAMPLING_RANGES = {
 GREEDY_BELOW = 1e-5  # dividing by a smaller temperature could overflow
 
 
-class InvalidRequest(ValueError):
-    """No worker of this model would take the request."""
-
-
 def make_request(submit: Submit, client: Client, capacity: Capacity) -> Request:
     if len(submit.tokens) % 4:
         raise InvalidRequest(f"{len(submit.tokens)} bytes are not a whole number of int32 tokens")
@@ -36,11 +33,18 @@ def make_request(submit: Submit, client: Client, capacity: Capacity) -> Request:
         raise InvalidRequest(
             f"prompt_len is {submit.prompt_len}, and must be from 1 to the {known} tokens sent"
         )
-    if known >= capacity.max_model_len:
+    generates = submit.max_tokens != 0 or known > submit.prompt_len or not submit.options
+    if capacity.abilities.task != "generate" and (generates or not (submit.options and submit.options.pool)):
+        raise InvalidRequest(f"this model does not generate: its task is to {capacity.abilities.task}")
+    if not generates and known > capacity.max_model_len:
+        raise InvalidRequest(f"{known} tokens are more than the context of {capacity.max_model_len}")
+    if not generates and (submit.source or submit.lease is not None):
+        raise InvalidRequest("a request for no token has neither a lease nor a source")
+    if generates and known >= capacity.max_model_len:
         raise InvalidRequest(
             f"{known} tokens leave no room for output in a context of {capacity.max_model_len}"
         )
-    if submit.prompt_len + submit.max_tokens <= known:
+    if generates and submit.prompt_len + submit.max_tokens <= known:
         raise InvalidRequest(f"max_tokens is {submit.max_tokens}, which leaves nothing to generate")
     if np.frombuffer(submit.tokens, "<u4").max() >= capacity.vocab_size:  # unsigned: negative ids too
         raise InvalidRequest(f"a token id is outside the vocabulary of {capacity.vocab_size}")
