@@ -161,7 +161,9 @@ def test_the_check_passes_and_catches_a_window_that_is_one_too_long(monkeypatch)
     command = [str(tiny_model("mistral")), "--check", "--dtype", "float32"]
     assert one_batch.main(command) == 0
     make = attention.Attention.__init__
-    monkeypatch.setattr(attention.Attention, "__init__", lambda *args: make(*args[:5], args[5] + 1, args[6]))
+    monkeypatch.setattr(
+        attention.Attention, "__init__", lambda *args: make(*args[:5], args[5] + 1, *args[6:])
+    )
     assert one_batch.main(command) == 1
 
 

@@ -45,6 +45,21 @@ SHAPES = {
     },
 }
 FAMILIES = list(SHAPES)
+_QWEN_EXPERTS = {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 48}
+MIXTURES = {
+    "qwen2_moe": {**_QWEN_EXPERTS, "shared_expert_intermediate_size": 80, "norm_topk_prob": False},
+    "qwen3_moe": {**_QWEN_EXPERTS, "norm_topk_prob": True, "num_hidden_layers": 3, "mlp_only_layers": [1]},
+    "mixtral": {"num_local_experts": 5, "num_experts_per_tok": 2, "sliding_window": 24},
+    "granitemoe": {
+        "num_local_experts": 7,
+        "num_experts_per_tok": 3,
+        "embedding_multiplier": 3.0,
+        "residual_multiplier": 0.6,
+        "attention_multiplier": 0.4,
+        "logits_scaling": 2.0,
+    },
+}
+SHAPES |= {name: {"model_type": name, **shape} for name, shape in MIXTURES.items()}
 TEMPLATE = (
     "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
     "{% if add_generation_prompt %}assistant:{% endif %}"
@@ -87,8 +102,8 @@ def save_model(folder, model_type, spread=1.5, **overrides):
     with torch.no_grad():
         for name, weight in model.named_parameters():
             noise = torch.randn(weight.shape, generator=generator)
-            if weight.dim() == 2:
-                weight.copy_(noise * spread * weight.shape[1] ** -0.5)
+            if weight.dim() >= 2:
+                weight.copy_(noise * spread * weight.shape[-1] ** -0.5)
             else:
                 weight.copy_(noise * 0.3 + ("norm" in name))
     model.save_pretrained(folder)

@@ -5,20 +5,32 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from tandem_kernels import matmul, rope, rows, sampling
+from tandem_kernels import experts, matmul, norm, rope, rows, sampling
 
 
 class Suite(NamedTuple):
     matmul: Callable[..., Tensor]
+    rms_norm: Callable[..., Tensor]
+    add_experts: Callable[..., None]
     rope_and_store: Callable[..., None]
     write_runs: Callable[..., None]
     gather_inputs: Callable[..., None]
     sample: Callable[..., None]
 
 
-TRITON = Suite(matmul.matmul, rope.rope_and_store, rows.write_runs, rows.gather_inputs, sampling.sample)
+TRITON = Suite(
+    matmul.matmul,
+    norm.rms_norm,
+    experts.add_experts,
+    rope.rope_and_store,
+    rows.write_runs,
+    rows.gather_inputs,
+    sampling.sample,
+)
 TORCH = Suite(
     matmul.matmul_reference,
+    norm.rms_norm_reference,
+    experts.add_experts_reference,
     rope.rope_and_store_reference,
     rows.write_runs_reference,
     rows.gather_inputs_reference,

@@ -47,6 +47,11 @@ def step_limit(parts: Parts, ceilings: Ceilings, batch: int, start: int, count: 
     *layers, head = (linear.product.weight for linear in parts.linears)
     moved = sum(weight.nbytes for weight in (*layers, head))
     flops = 2.0 * batch * (count * sum(weight.numel() for weight in layers) + head.numel())
+    for mixture in parts.mixtures:
+        up, down, chosen, *_ = mixture.experts
+        touched = 1 - (1 - chosen / len(up)) ** (batch * count)  # under even routing
+        moved += int(touched * (up.nbytes + down.nbytes))
+        flops += 2 * batch * count * chosen * (up[0].numel() + down[0].numel())
     for layer in parts.attentions:
         heads, kv_heads, head_dim = layer.shape
         keys = min(start + (count + 1) / 2, layer.window or start + count)

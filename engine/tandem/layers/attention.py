@@ -36,9 +36,10 @@ class Attention:
         angles: Tensor,
         norms: tuple[Norm, Norm] | None,
         window: int | None,
+        scale: float,
         kernels: Suite,
     ) -> None:
-        self.shape, self.window = shape, window
+        self.shape, self.window, self._scale = shape, window, scale
         self._index, self._angles, self._norms, self._kernels = index, angles, norms, kernels
 
     def __call__(self, qkv: Tensor, batch: Batch) -> Tensor:
@@ -46,4 +47,4 @@ class Attention:
         heads, _, head_dim = self.shape
         qkv, cache, inputs = qkv.view(qkv.shape[0], -1, head_dim), batch.caches[self._index], batch.inputs
         self._kernels.rope_and_store(qkv, cache, self._angles, inputs.positions, inputs.slots, self._norms)
-        return batch.attend(qkv[:, :heads], cache, head_dim**-0.5, self.window).flatten(1)
+        return batch.attend(qkv[:, :heads], cache, self._scale, self.window).flatten(1)

@@ -10,16 +10,21 @@ from tandem_kernels.suite import Suite
 class Linear:
     def __init__(self, product: Product, kernels: Suite) -> None:
         self.product = product
+        self.scale = 1.0  # of the result
         self.tuned: list[tuple[int, Method]] = []  # (most tokens, method), ascending; the last has no bound
         self._matmul = kernels.matmul
 
     def __call__(self, x: Tensor, out: Tensor | None = None) -> Tensor:
         """[tokens, inputs] -> [tokens, outputs]."""
-        return self._matmul(x, self.product, self._method(x.shape[0]), out)
+        y = self._matmul(x, self.product, self._method(x.shape[0]), out)
+        return y if self.scale == 1 else y.mul_(self.scale)
 
     def add_to(self, residual: Tensor, x: Tensor) -> None:
         """residual: [tokens, outputs], changed in place."""
-        self._matmul(x, self.product, self._method(x.shape[0]), residual, add=True)
+        if self.scale == 1:
+            self._matmul(x, self.product, self._method(x.shape[0]), residual, add=True)
+        else:
+            residual += self(x)
 
     def _method(self, tokens: int) -> Method:
         if not self.tuned:

@@ -4,7 +4,9 @@ import torch
 from torch import Tensor
 
 from tandem.layers.attention import Attention, HeadShape
+from tandem.layers.experts import Mixture, Shared
 from tandem.layers.linear import Linear
+from tandem_kernels.experts import Experts
 from tandem_kernels.matmul import Product
 from tandem_kernels.norm import Norm
 from tandem_kernels.suite import Suite
@@ -21,13 +23,22 @@ class Parts:
         self.targets: dict[str, Tensor] = {}
         self.linears: list[Linear] = []
         self.attentions: list[Attention] = []
+        self.mixtures: list[Mixture] = []
 
     @property
     def weight_bytes(self) -> int:
         return sum(target.nbytes for target in self.targets.values())
 
+    @property
+    def token_values(self) -> int:
+        """About the most activations that one token of a step needs at a time."""
+        shapes = [linear.product.weight.shape for linear in self.linears[:-1]]
+        widest = [outputs * 3 // 2 for outputs, _ in shapes]
+        widest += [m.experts.chosen * sum(m.experts.down.shape[1:]) for m in self.mixtures]
+        return max(widest) + 4 * shapes[0][1]
+
     def tensor(self, name: str, *shape: int) -> Tensor:
-        self.targets[name] = torch.empty(shape, dtype=self.dtype, device=self.device)
+        self.targets[name] = self._empty(*shape)
         return self.targets[name]
 
     def norm(self, name: str, width: int, eps: float) -> Norm:
@@ -44,7 +55,7 @@ class Parts:
         """One product for the checkpoint's matrices in `outputs`: side by side, or gate and up."""
 
         def joined(suffix: str, *shape: int) -> Tensor:
-            whole = torch.empty(sum(outputs.values()), *shape, dtype=self.dtype, device=self.device)
+            whole = self._empty(sum(outputs.values()), *shape)
             pieces = (whole[0::2], whole[1::2]) if gated else whole.split(list(outputs.values()))
             self.targets |= {f"{name}.{suffix}": piece for name, piece in zip(outputs, pieces, strict=True)}
             return whole
@@ -57,9 +68,48 @@ class Parts:
         self.linears.append(Linear(product, self.kernels))
         return self.linears[-1]
 
+    def expert_weights(
+        self, name: str, matrices: tuple[str, str, str], count: int, hidden: int, inner: int
+    ) -> tuple[Tensor, Tensor]:
+        """Up and down weights, from the gate, up and down `matrices` that each expert has by itself."""
+        up, down = self._empty(count, 2 * inner, hidden), self._empty(count, hidden, inner)
+        for expert in range(count):
+            pieces = (up[expert, 0::2], up[expert, 1::2], down[expert])
+            self.targets |= {
+                f"{name}.{expert}.{m}.weight": piece for m, piece in zip(matrices, pieces, strict=True)
+            }
+        return up, down
+
+    def stacked_expert_weights(
+        self, up_name: str, down_name: str, count: int, hidden: int, inner: int
+    ) -> tuple[Tensor, Tensor]:
+        """The same from two tensors for all experts, in the first of which gate rows precede up rows."""
+        up = self._empty(count, 2 * inner, hidden)
+        self.targets[f"{up_name}.weight"] = up.view(count, inner, 2, hidden).transpose(1, 2)
+        return up, self.tensor(f"{down_name}.weight", count, hidden, inner)
+
+    def mixture(
+        self, norm: Norm, router_name: str, experts: Experts, shared: Shared | None = None
+    ) -> Mixture:
+        count, hidden, _ = experts.down.shape
+        self.mixtures.append(
+            Mixture(norm, self.linear({router_name: count}, hidden), experts, shared, self.kernels)
+        )
+        return self.mixtures[-1]
+
+    def _empty(self, *shape: int) -> Tensor:
+        return torch.empty(shape, dtype=self.dtype, device=self.device)
+
     def attention(
-        self, shape: HeadShape, angles: Tensor, norms: tuple[Norm, Norm] | None, window: int | None
+        self,
+        shape: HeadShape,
+        angles: Tensor,
+        norms: tuple[Norm, Norm] | None,
+        window: int | None,
+        scale: float,
     ) -> Attention:
         """The next attention layer. Each has its own slice of every page."""
-        self.attentions.append(Attention(len(self.attentions), shape, angles, norms, window, self.kernels))
+        self.attentions.append(
+            Attention(len(self.attentions), shape, angles, norms, window, scale, self.kernels)
+        )
         return self.attentions[-1]

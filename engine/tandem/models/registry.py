@@ -7,6 +7,7 @@ from typing import Any
 
 from tandem.config.errors import SetupError
 from tandem.layers.parts import Parts
+from tandem.models import mixtures
 from tandem.models.base import Model
 from tandem.models.llama import Family, Llama
 from tandem.weights.source import read_json
@@ -18,6 +19,10 @@ ARCHITECTURES: dict[str, Make] = {
     "MistralForCausalLM": partial(Llama, family=Family()),
     "Qwen2ForCausalLM": partial(Llama, family=Family(qkv_bias=True)),
     "Qwen3ForCausalLM": partial(Llama, family=Family(qk_norm=True)),
+    "Qwen2MoeForCausalLM": partial(Llama, family=Family(qkv_bias=True, feed_forward=mixtures.qwen)),
+    "Qwen3MoeForCausalLM": partial(Llama, family=Family(qk_norm=True, feed_forward=mixtures.qwen)),
+    "MixtralForCausalLM": partial(Llama, family=Family(feed_forward=mixtures.mixtral)),
+    "GraniteMoeForCausalLM": partial(Llama, family=Family(windows=False, feed_forward=mixtures.granite)),
 }
 
 

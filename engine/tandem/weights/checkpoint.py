@@ -52,6 +52,12 @@ def fill(
         if name not in stored:
             raise SetupError(f"the checkpoint lacks the tensor {name}, which its config.json calls for")
         source = stored[name]
+        if target.dim() == 4 and source.shape == (
+            len(target),
+            target.shape[1] * target.shape[2],
+            target.shape[3],
+        ):
+            source = source.view(target.shape)  # the rows of stacked experts go to their places half by half
         if source.shape != target.shape or not source.is_floating_point() or source.element_size() < 2:
             raise SetupError(
                 f"the checkpoint's {name} is {source.dtype} {list(source.shape)}, "
@@ -75,6 +81,8 @@ class _PinnedCopier(threading.local):
         self._buffer = torch.empty(PIECE_BYTES, dtype=torch.uint8, pin_memory=True)
 
     def __call__(self, target: Tensor, source: Tensor) -> None:
+        if source.nbytes > len(self._buffer):  # a piece is at least a row, and a row may be a whole expert
+            self._buffer = torch.empty(source.nbytes, dtype=torch.uint8, pin_memory=True)
         pinned = self._buffer[: source.nbytes]
         # Through numpy, because torch would start a team of threads in each of ours.
         pinned.numpy()[:] = source.reshape(-1).view(torch.uint8).numpy()
