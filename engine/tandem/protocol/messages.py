@@ -10,7 +10,7 @@ A split request is two `Submit`s, sent at once:
 3. The router passes the first token on in a `Resume`, and only then does the decode worker generate. So
    the router alone decides what the stream holds. Whatever could not be fetched is computed.
 
-A `Submit` with a `peer` needs no lease and no `Resume`: the worker takes whatever prefix that peer has cached.
+A `Submit` with a `peer` needs no lease and no `Resume`: the worker takes the prefix that the peer has cached.
 So a router moves a stream off a draining worker by aborting it there, and submitting it elsewhere with that
 worker as its `peer`.
 
@@ -102,7 +102,7 @@ class Watch(Struct, tag=True):
 
 
 class Holdings(Struct, tag=True, omit_defaults=True):
-    """How the set of whole pages that a worker has, in any tier, has changed. Read in the order of the fields.
+    """Changes to the whole pages that a worker has in any tier, to be read in the order of the fields.
 
     Pages are given by `cache.names.page_keys`, as little-endian uint64. It is a hint: a page may be gone by
     the time it is asked for.

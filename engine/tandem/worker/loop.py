@@ -15,7 +15,7 @@ from prometheus_client.core import Metric
 
 from tandem.protocol.connection import Connection
 from tandem.protocol.framing import encode
-from tandem.protocol.messages import Ended, Resume, Submit, ToWorker
+from tandem.protocol.messages import Abort, Command, Ended, Reply, Resume, Submit, ToWorker
 from tandem.protocol.status import Load
 from tandem.scheduler.request import Client
 from tandem.scheduler.task import InvalidRequest
@@ -101,8 +101,10 @@ class Loop:
             self._submit(link.client, message)
         elif isinstance(message, Resume):
             self._resume(link.client, message)
-        else:
+        elif isinstance(message, Abort):
             self._abort(link.client, message.id)
+        elif isinstance(message, Command):
+            link.connection.send(encode(Reply(message.id, error="no such command", invalid=True)))
 
     def router_left(self, link: RouterLink) -> None:
         for request_id in list(link.client.requests):
