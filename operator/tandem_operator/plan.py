@@ -34,6 +34,7 @@ class Worker:
     state: WorkerState
     revision: str = ""
     started: float = 0.0  # on any clock: only the order matters
+    drain_cost: float = 0.0  # of a pool that shrinks, the lowest goes first
 
 
 @dataclass(frozen=True)
@@ -71,10 +72,10 @@ def replicas_within(pool: PoolSpec, replicas: int, former_min: int) -> int:
 def plan(pools: Sequence[Pool], workers: Sequence[Worker]) -> list[Action]:
     """The next actions that bring `workers` toward `pools`. Empty when there is only waiting to do."""
     actions: list[Action] = [Stop(worker.id, "it is dead") for worker in workers if worker.state == "dead"]
-    # Those most worth keeping come first: the furthest along, then the oldest, whose caches are warmest.
+    # Those most worth keeping come first: the furthest along, the dearest to drain, then the oldest.
     live = sorted(
         (worker for worker in workers if worker.state in _PROGRESS),
-        key=lambda worker: (_PROGRESS[worker.state], worker.started, worker.id),
+        key=lambda worker: (_PROGRESS[worker.state], -worker.drain_cost, worker.started, worker.id),
     )
     taken = {worker.id for worker in workers}
     for pool in pools:

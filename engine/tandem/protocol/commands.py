@@ -35,11 +35,13 @@ class ProfileArguments(Struct, forbid_unknown_fields=True):
     shapes: bool = False
 
 
-def call(host: str, port: int, name: str, arguments: dict[str, Any], timeout: float) -> Reply:
+def call(
+    host: str, port: int, name: str, arguments: dict[str, Any], timeout: float, key: str | None = None
+) -> Reply:
     """Send one command on a link of its own, and wait. Raises `OSError`, or `FrameError` for no worker."""
     deadline = monotonic() + timeout
     reader: FrameReader[ToRouter] = FrameReader(ToRouter)
-    with dial(host, port, ROUTER_PATH, timeout) as sock:
+    with dial(host, port, ROUTER_PATH, timeout, key) as sock:
         sock.sendall(encode(Command(0, name, arguments)))
         while data := sock.recv(1 << 16):
             for message in reader.feed(data):

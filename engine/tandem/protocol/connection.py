@@ -85,12 +85,12 @@ class Connection:
             sent = len(data)
 
 
-def dial(host: str, port: int, path: str, timeout: float) -> socket.socket:
+def dial(host: str, port: int, path: str, timeout: float, key: str | None = None) -> socket.socket:
     """Open a link to a worker. The socket keeps the timeout, and its next byte is the first frame's."""
     sock = socket.create_connection((host, port), timeout)
     try:
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        sock.sendall(upgrade_request(path))
+        sock.sendall(upgrade_request(path, key))
         head = b""
         while not head.endswith(b"\r\n\r\n") and len(head) < 4096 and (byte := sock.recv(1)):
             head += byte

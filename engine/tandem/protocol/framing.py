@@ -1,9 +1,11 @@
 """Messages on a socket: a little-endian uint32 length, then that many bytes of MessagePack.
 
 A worker has one port, which speaks HTTP. A link starts as `upgrade_request(path)`; after the blank line
-that ends the worker's 101 answer, both sides send frames.
+that ends the worker's 101 answer, both sides send frames. Where the environment has a worker key, a worker
+grants links only to those who send the same.
 """
 
+import os
 from typing import Any, Generic, TypeVar
 
 from msgspec import Struct, msgpack
@@ -12,6 +14,7 @@ M = TypeVar("M")
 
 ROUTER_PATH = "/link/router"
 UPGRADE = "tandem/1"
+WORKER_KEY = "TANDEM_WORKER_KEY"  # the variable; a command line is there for anyone to read
 MAX_FRAME_BYTES = 64 << 20
 
 
@@ -19,10 +22,17 @@ class FrameError(ValueError):
     """The other side does not speak this protocol."""
 
 
-def upgrade_request(path: str) -> bytes:
-    return (
-        f"GET {path} HTTP/1.1\r\nHost: worker\r\nConnection: Upgrade\r\nUpgrade: {UPGRADE}\r\n\r\n".encode()
-    )
+def authorization(key: str | None = None) -> str:
+    """The header's value for `key`, or else for this process's own. Empty where there is no key."""
+    key = os.environ.get(WORKER_KEY, "").strip() if key is None else key
+    return key and f"Bearer {key}"
+
+
+def upgrade_request(path: str, key: str | None = None) -> bytes:
+    head = f"GET {path} HTTP/1.1\r\nHost: worker\r\nConnection: Upgrade\r\nUpgrade: {UPGRADE}\r\n"
+    if value := authorization(key):
+        head += f"Authorization: {value}\r\n"
+    return f"{head}\r\n".encode()
 
 
 def encode(message: Struct) -> bytes:

@@ -49,3 +49,4 @@ class Status(Struct, tag=True):
     load: Load
     progress: str = ""  # while starting: what it is doing, in words
     capacity: Capacity | None = None  # once loaded
+    revision: str = ""  # neither pages nor streams pass between workers that differ in it

@@ -28,6 +28,9 @@ def parse(argv: list[str]) -> argparse.Namespace:
         "--role", choices=get_args(Role), default="mixed", help="What routers use it for. Default: mixed."
     )
     parser.add_argument("--id", help="Its name in /admin/workers. Default: the machine's name and the port.")
+    parser.add_argument(
+        "--revision", default="", help="Pages and streams move only between workers that have the same."
+    )
     parser.add_argument("--advertise", help="Address at which peers read its pages. Default: --host.")
     parser.add_argument(
         "--transport",
@@ -48,7 +51,8 @@ def main(argv: list[str]) -> int:
 
     from tandem.worker.worker import Worker
 
-    worker = Worker(args.id or f"{socket.gethostname()}:{args.port}", args.role, args.host, args.port)
+    name = args.id or f"{socket.gethostname()}:{args.port}"
+    worker = Worker(name, args.role, args.host, args.port, args.revision)
     signal.signal(signal.SIGTERM, lambda *_: worker.drain() if worker.loop else _exit(0))
     try:
         _load_and_serve(worker, args, settings)

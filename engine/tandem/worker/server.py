@@ -3,6 +3,7 @@
 It needs only the standard library, so it answers while torch is still being imported.
 """
 
+import hmac
 import logging
 import socket
 import socketserver
@@ -14,9 +15,11 @@ from typing import Any, cast
 
 from tandem.config.errors import SetupError
 from tandem.protocol.connection import Connection
-from tandem.protocol.framing import UPGRADE, FrameError
+from tandem.protocol.framing import UPGRADE, FrameError, authorization
 
 log = logging.getLogger(__name__)
+
+OPEN_PATHS = ("/live", "/ready", "/metrics")  # for the kubelet and Prometheus, which have no key
 
 Page = Callable[[], tuple[int, str, bytes]]  # status, content type, body
 LinkHandler = Callable[[Connection], None]  # runs on the link's own thread until the link ends
@@ -55,7 +58,9 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self) -> None:
         server = cast(Server, self.server)
         path = self.path.partition("?")[0]
-        if path in server.pages:
+        if path not in OPEN_PATHS and not self._has_key():
+            self._answer(401, "text/plain", b"this path needs the service's worker key\n")
+        elif path in server.pages:
             self._answer(*server.pages[path]())
         elif path not in server.links:
             self._answer(404, "text/plain", b"not found\n")
@@ -63,6 +68,10 @@ class _Handler(BaseHTTPRequestHandler):
             self._answer(426, "text/plain", f"this path needs the header Upgrade: {UPGRADE}\n".encode())
         else:
             self._link(server.links[path])
+
+    def _has_key(self) -> bool:
+        wanted, given = authorization(), self.headers.get("Authorization", "")
+        return not wanted or hmac.compare_digest(given.encode(), wanted.encode())
 
     def _answer(self, status: int, content_type: str, body: bytes) -> None:
         self.send_response(status)

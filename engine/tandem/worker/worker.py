@@ -24,8 +24,8 @@ LINGER_SECONDS = 5.0  # at exit, for routers to take their last frames
 
 
 class Worker:
-    def __init__(self, name: str, role: Role, host: str, port: int) -> None:
-        self._name, self._role = name, role
+    def __init__(self, name: str, role: Role, host: str, port: int, revision: str = "") -> None:
+        self._name, self._role, self._revision = name, role, revision
         self._progress = "starting"
         self._announcing = threading.Lock()  # so that the last status a router gets is the newest
         self._stopped = threading.Event()
@@ -56,9 +56,10 @@ class Worker:
 
     def status(self) -> Status:
         loop = self.loop
+        status = partial(Status, self._name, os.getpid(), self._role, revision=self._revision)
         if loop is None:
-            return Status(self._name, os.getpid(), self._role, "starting", Load(), self._progress)
-        return Status(self._name, os.getpid(), self._role, self.state, loop.load(), "", loop.engine.capacity)
+            return status("starting", Load(), self._progress)
+        return status(self.state, loop.load(), "", loop.engine.capacity)
 
     def report_progress(self, progress: str) -> None:
         self._progress = progress
