@@ -29,12 +29,8 @@ class Tile(NamedTuple):
     programs: int  # the most that are launched for each processor
 
 
-THIN = Tile(16, 64, 4, 5, 18)  # bound by memory: decodes
+THIN = Tile(16, 64, 4, 3, 24)  # bound by memory: decodes
 WIDE = Tile(128, 64, 8, 5, 1)  # bound by arithmetic: prompts and shared prefixes
-
-
-def _thin_programs(units: int, slots: int) -> int:
-    return min(units + (2 if units <= 8 else 6) * slots, THIN.programs * slots)
 
 
 class Work(NamedTuple):
@@ -107,7 +103,7 @@ def attend(
 
     if any_wide:
         launch(work.wide, WIDE, WIDE.programs * slots, second=False)
-    launch(work.thin, THIN, _thin_programs(tokens * kv_heads, slots), second=any_wide)
+    launch(work.thin, THIN, min(tokens * kv_heads + 2 * slots, THIN.programs * slots), second=any_wide)
     block_heads, block_parts = (1, 16) if tokens <= 16 else (min(16, power_of_two(heads)), 2)
     _merge[(tokens, -(-heads // block_heads))](
         out, work.parts, work.partial, work.partial_lse, heads, head_dim, block_heads, block_parts, block_dim,

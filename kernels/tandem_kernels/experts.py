@@ -34,10 +34,10 @@ class Tile(NamedTuple):
 
 # By the most pairs that an expert gets on average: the tiles of the up and of the down product.
 TILES = [
-    (8, Tile(16, 64, 128, 4, 4), Tile(16, 64, 128, 4, 3)),
+    (8, Tile(16, 64, 256, 4, 3), Tile(16, 64, 128, 4, 4)),
     (24, Tile(32, 128, 128, 4, 3), Tile(32, 128, 128, 4, 3)),
     (56, Tile(64, 128, 64, 4, 4), Tile(64, 128, 64, 4, 3)),
-    (1 << 30, Tile(128, 256, 64, 8, 3), Tile(128, 256, 64, 8, 3)),
+    (1 << 30, Tile(128, 256, 64, 8, 4), Tile(128, 256, 64, 8, 4)),
 ]
 SMALL_TILE = Tile(16, 64, 32, 4, 2)  # for fp32, and GPUs with little shared memory
 VECTOR_WEIGHTS = 16384  # that a program holds, in a step of one token

@@ -29,6 +29,7 @@ class Method(NamedTuple):
     depth: int = 0
     warps: int = 4
     stages: int = 1
+    folds: int = 1  # of a skinny product
 
 
 LIBRARY = Method("library")
@@ -77,22 +78,15 @@ def matmul(
     if method.kind == "vector":
         norm_weight, eps = norm or (None, 0.0)
         _vector[(columns,)](
-            x,
-            weight,
-            bias,
-            norm_weight,
-            out,
-            eps,
-            outputs,
-            inputs,
-            method.outputs,
-            power_of_two(inputs),
+            x, weight, bias, norm_weight, out, eps, outputs, inputs, method.outputs, power_of_two(inputs),
             **options,
-        )
+        )  # fmt: skip
     elif method.kind == "skinny":
+        width = inputs // method.folds
         _skinny[(cdiv(tokens, method.tokens), columns)](
-            x, weight, bias, out, tokens, outputs, inputs, *method[1:4], inputs % method.depth == 0, **options
-        )
+            x, weight, bias, out, tokens, outputs, width, *method[1:4], method.folds, width % method.depth == 0,
+            **options,
+        )  # fmt: skip
     else:
         _tiled[(min(processors(x.device), cdiv(tokens, method.tokens) * columns),)](
             TensorDescriptor.from_tensor(x, [method.tokens, method.depth]),
@@ -173,37 +167,46 @@ def _skinny(
     out_ptr: tl.tensor,
     tokens: tl.tensor,
     outputs: tl.tensor,
-    inputs: tl.tensor,
+    width: tl.tensor,
     BLOCK_TOKENS: tl.constexpr,
     BLOCK_OUT: tl.constexpr,
     BLOCK_IN: tl.constexpr,
+    FOLDS: tl.constexpr,
     EVEN: tl.constexpr,
     GATED: tl.constexpr,
     ADD: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
+    """Each row of both operands is read as FOLDS rows of `width`, and only like folds' products are kept.
+
+    The matrix instruction wants 64 rows. Folding gives it them from fewer outputs, so there are programs
+    enough for every processor, and it wastes only arithmetic, which is idle anyway.
+    """
     let_next_start(OVERLAP)
     first_token, first = tl.program_id(0) * BLOCK_TOKENS, tl.program_id(1) * BLOCK_OUT
-    token = tl.minimum(first_token + tl.arange(0, BLOCK_TOKENS), tokens - 1)[:, None]
-    weight_rows = (
-        weight_ptr + tl.minimum(first + tl.arange(0, BLOCK_OUT), outputs - 1).to(tl.int64)[:, None] * inputs
-    )
+    down, across = tl.arange(0, BLOCK_OUT * FOLDS), tl.arange(0, BLOCK_TOKENS * FOLDS)
+    x_rows = x_ptr + tl.minimum(first_token * FOLDS + across, tokens * FOLDS - 1)[:, None] * width
+    row = tl.minimum(first * FOLDS + down, outputs * FOLDS - 1).to(tl.int64)
+    weight_rows = weight_ptr + row[:, None] * width
     if OVERLAP:  # ask L2 for the start of each row, a line of 128 bytes at a time
-        lines = weight_rows + tl.minimum(tl.arange(0, 512 // BLOCK_OUT * 2) * 64, inputs - 1)[None, :]
+        lines = weight_rows + tl.minimum(tl.arange(0, 16) * 64, width - 1)[None, :]
         tl.inline_asm_elementwise(
             "prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [lines], tl.int32, False, 1
         )
 
     wait_for_inputs(OVERLAP)
-    acc = tl.zeros((BLOCK_OUT, BLOCK_TOKENS), tl.float32)
-    for block in range(0, inputs, BLOCK_IN):
+    acc = tl.zeros((BLOCK_OUT * FOLDS, BLOCK_TOKENS * FOLDS), tl.float32)
+    for block in range(0, width, BLOCK_IN):
         column = block + tl.arange(0, BLOCK_IN)[None, :]
         if EVEN:
-            weight, x = tl.load(weight_rows + column), tl.load(x_ptr + token * inputs + column)
+            weight, x = tl.load(weight_rows + column), tl.load(x_rows + column)
         else:
-            weight = tl.load(weight_rows + column, column < inputs, other=0.0)
-            x = tl.load(x_ptr + token * inputs + column, column < inputs, other=0.0)
+            weight = tl.load(weight_rows + column, column < width, other=0.0)
+            x = tl.load(x_rows + column, column < width, other=0.0)
         acc = tl.dot(weight, tl.trans(x), acc, input_precision="ieee")
+    if FOLDS > 1:
+        alike = tl.where(down[:, None] % FOLDS == across[None, :] % FOLDS, acc, 0.0)
+        acc = tl.sum(tl.sum(tl.reshape(alike, (BLOCK_OUT, FOLDS, BLOCK_TOKENS, FOLDS)), 3), 1)
     _finish(tl.trans(acc), bias_ptr, out_ptr, first_token, first, tokens, outputs, GATED, ADD)
 
 

@@ -59,6 +59,7 @@ def test_gate_takes_alternating_columns(dtype, device, assert_near):
         (7, LIBRARY),
         (1, Method("vector", 1, 16)),
         (19, Method("skinny", 16, 32, 64, 4, 2)),
+        (3, Method("skinny", 4, 16, 16, 4, 2, folds=4)),
         (70, Method("tiled", 64, 64, 32, 4, 2)),
     ],
     ids=lambda value: getattr(value, "kind", value),
@@ -69,7 +70,7 @@ def test_each_method_is_right_on_shapes_that_fill_no_tile(tokens, method, form, 
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("tokens", [1, 5, 24, 64, 200, 2500])
+@pytest.mark.parametrize("tokens", [1, 2, 7, 24, 64, 200, 2500])
 @pytest.mark.parametrize(
     ("outputs", "inputs", "form"), [(6144, 4096, "norm"), (24576, 4096, "norm gate"), (4096, 12288, "add")]
 )

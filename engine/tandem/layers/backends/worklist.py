@@ -13,7 +13,7 @@ from tandem.layers.backends.sharing import Group
 
 ROW, MEMBER, TOKENS, START, END, PART = range(6)
 ALIGN = 64
-THIN_WAVES = 6  # thin items for each processor, when there are keys enough
+THIN_WAVES = 2  # thin items for each processor, when there are keys enough
 WIDE_SETUP_KEYS = 384  # what starting a wide item and merging its result cost, counted in keys
 WIDE_CUTS = np.array([1, 2, 3, 4, 6, 8, 12, 16])
 
