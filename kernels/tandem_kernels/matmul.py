@@ -84,8 +84,8 @@ def matmul(
     elif method.kind == "skinny":
         width = inputs // method.folds
         _skinny[(cdiv(tokens, method.tokens), columns)](
-            x, weight, bias, out, tokens, outputs, width, *method[1:4], method.folds, width % method.depth == 0,
-            **options,
+            x, weight, bias, out, tokens, outputs, width, *method[1:4], method.folds,
+            width % method.depth == 0, **options,
         )  # fmt: skip
     else:
         _tiled[(min(processors(x.device), cdiv(tokens, method.tokens) * columns),)](
