@@ -1,8 +1,8 @@
 """What a step costs, learned from the steps that a pool's workers run.
 
 A step takes a fixed time (reading the weights), plus time for each stream and each prompt token in it. Only
-the second part is work that more workers would share. A worker with one stream is busy all the time, and so is
-a full one: the fixed time is what tells them apart.
+the second part is work that more workers would share. A worker with one stream is busy all the time, and
+so is a full one: the fixed time is what tells them apart.
 """
 
 from collections.abc import Sequence

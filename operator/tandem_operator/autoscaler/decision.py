@@ -231,5 +231,6 @@ def _drain_cost(reading: Reading | None) -> float:
 def _reason(name: PoolName, claim: Claim) -> str:
     change = f"stays at {claim.wanted}"
     if claim.wanted != claim.replicas:
-        change = f"{'grows' if claim.wanted > claim.replicas else 'shrinks'} from {claim.replicas} to {claim.wanted}"
+        verb = "grows" if claim.wanted > claim.replicas else "shrinks"
+        change = f"{verb} from {claim.replicas} to {claim.wanted}"
     return f"{name} {change}: {claim.words}"
