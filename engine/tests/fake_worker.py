@@ -21,7 +21,7 @@ import openai
 from prometheus_client.parser import text_string_to_metric_families
 
 from tandem.protocol.framing import FrameReader, encode
-from tandem.protocol.messages import HEARTBEAT_SECONDS, Ended, Output, ToWorker
+from tandem.protocol.messages import HEARTBEAT_SECONDS, Command, Dismiss, Ended, Output, ToWorker, Watch
 from tandem.protocol.status import Capacity, Load, Status
 from tiny_models import save_tokenizer
 
@@ -54,6 +54,7 @@ class FakeWorker:
         self.name, self.role, self.state = name, role, state
         self.capacity, self.load, self.frozen = CAPACITY, Load(), False
         self.inbox = queue.Queue()
+        self.orders = []  # the messages that are about no request
         self._listener = _listen(host)
         self.port = self._listener.getsockname()[1]
         self.address = f"[{host}]:{self.port}" if ":" in host else f"{host}:{self.port}"
@@ -83,7 +84,10 @@ class FakeWorker:
             if not data:
                 return
             for message in frames.feed(data):
-                self.inbox.put(message)
+                if isinstance(message, Watch | Command | Dismiss):
+                    self.orders.append(message)
+                else:
+                    self.inbox.put(message)
 
     def send(self, message):
         with self._lock, contextlib.suppress(OSError):

@@ -1,11 +1,25 @@
 """Split requests, and streams whose workers fail, on a real router in front of scripted workers."""
 
+from array import array
 from collections import Counter
 
 import pytest
+from msgspec.structs import replace
 
-from fake_worker import Call, FakeWorker, eventually, run_router, text_model, tokens_of, words
-from tandem.protocol.messages import Abort, Resume, Source, Submit
+from fake_worker import CAPACITY, Call, FakeWorker, eventually, run_router, text_model, tokens_of, words
+from tandem.cache.names import extend_names, pack_keys, root_name
+from tandem.protocol.messages import (
+    Abort,
+    Command,
+    Dismiss,
+    Holdings,
+    Peer,
+    Reply,
+    Resume,
+    Source,
+    Submit,
+    Watch,
+)
 from tandem.protocol.status import Load
 
 PROMPT = list(range(40))
@@ -34,6 +48,7 @@ def fleet(running):
         eventually(lambda: all(seen["state"] == "dead" for seen in router.workers().values()))
         for worker, role in zip(workers, roles, strict=False):
             worker.role, worker.load, worker.frozen = role, Load(), False
+            worker.capacity, worker.orders = CAPACITY, []
             worker.become("ready")
             router.sees(**{worker.name: "ready"})
         return workers[: len(roles)]
@@ -119,7 +134,7 @@ def test_the_prefill_worker_does_the_whole_job_when_the_decode_worker_dies(route
 @pytest.mark.parametrize("failure", ["dies", "freezes", "refuses", "babbles"])
 def test_a_stream_moves_with_no_lost_or_repeated_text(router, fleet, failure):
     one, other = fleet("mixed", "mixed")
-    cause = "refused" if failure == "refuses" else "died"
+    cause = {"refuses": "refused", "freezes": "silent"}.get(failure, "died")
     before = router.metric("recoveries_total", cause=cause)
     answer = call(router, stream=True, max_tokens=4, stop=" w2 w9", frequency_penalty=1)
     submit = one.expect(Submit)
@@ -135,6 +150,10 @@ def test_a_stream_moves_with_no_lost_or_repeated_text(router, fleet, failure):
         one.give(submit, [], end="refused")
         one.expect(Abort)
     moved = other.expect(Submit)
+    if failure == "freezes":
+        one.expect(Abort)
+        one.frozen = False
+        one.give(submit, words(9))  # it was only slow
     assert tokens_of(moved) == PROMPT + words(1, 2)
     assert (moved.prompt_len, moved.max_tokens, moved.sampling) == (40, 4, submit.sampling)
     other.give(moved, words(3, 4), end="length")
@@ -178,13 +197,15 @@ def test_a_request_that_was_on_two_dying_workers_is_not_given_a_third(router, fl
 
 
 def test_workers_that_leave_after_draining_are_not_held_against_a_request(router, fleet):
-    *leaving, last = fleet("mixed", "mixed", "mixed")
+    [worker] = fleet("mixed")
     answer = call(router)
-    for worker in leaving:
+    for _ in range(2):
         worker.give(worker.expect(Submit), words(1))
         worker.become("draining")
         worker.become("dead")
-    last.give(last.expect(Submit), words(2), end="length")
+        router.sees(a="dead")
+        worker.become("ready")
+    worker.give(worker.expect(Submit), words(2), end="length")
     assert text_and_cached(answer) == (" w1 w1 w2", 0)
 
 
@@ -198,3 +219,119 @@ def test_a_burst_spreads_before_any_worker_reports_it(router, fleet):
         while not worker.inbox.empty():
             worker.give(worker.expect(Submit), words(number), end="length")
     assert Counter(text_and_cached(answer)[0] for answer in answers) == {" w0": 6, " w1": 6}
+
+
+def holds(worker, router, tokens, salt=""):
+    names = []
+    extend_names(names, root_name(worker.capacity.fingerprint, salt), array("i", tokens), 16)
+    worker.send(Holdings(reset=True, added=pack_keys(names)))
+    eventually(lambda: router.workers()[worker.name]["indexed_pages"] == len(names))
+
+
+def order(worker, kind):
+    return eventually(lambda: next((sent for sent in worker.orders if isinstance(sent, kind)), None))
+
+
+def test_caches_are_watched_only_once_there_is_a_choice(router, fleet):
+    one, other = fleet("mixed", "mixed")
+    fleet("mixed")
+    answer = call(router)
+    one.give(one.expect(Submit), words(1, 2, 3))
+    answer.json()
+    assert one.orders == []
+    other.become("ready")
+    assert order(one, Watch) and order(other, Watch)
+
+
+def test_a_request_goes_to_its_prefix_or_has_it_fetched(router, fleet):
+    idle, holder = fleet("mixed", "mixed")
+    prompt = list(range(400))
+    holds(holder, router, prompt[:320])
+    answer = Call(router, prompt=prompt, max_tokens=1)
+    submit = holder.expect(Submit)
+    holder.give(submit, words(1), reused=(320, 0))
+    assert (submit.peer, text_and_cached(answer)) == (None, (" w1", 320))
+
+    holder.load = Load(running=100)
+    eventually(lambda: router.workers()["b"]["running"])
+    answer = Call(router, prompt=prompt, max_tokens=1)
+    submit = idle.expect(Submit)
+    idle.give(submit, words(1), reused=(16, 304))
+    assert (submit.peer, text_and_cached(answer)) == (Peer("127.0.0.1", holder.port), (" w1", 320))
+
+
+def test_an_empty_worker_is_warmed_from_one_that_is_not(router, fleet):
+    old, new = fleet("mixed", "mixed")
+    holds(old, router, PROMPT)
+    new.send(Holdings(reset=True))
+    warm = order(new, Command)
+    assert (warm.name, warm.arguments) == ("warm", {"host": "127.0.0.1", "port": old.port})
+    assert old.orders == [Watch()]
+
+
+def test_a_draining_worker_is_dismissed_once_its_streams_and_prefixes_have_moved(router, fleet):
+    leaver, heir = fleet("mixed", "mixed")
+    answer = call(router)
+    leaver.give(leaver.expect(Submit), words(1))
+    leaver.become("draining")
+    leaver.expect(Abort)
+    moved = heir.expect(Submit)
+    assert (tokens_of(moved), moved.peer) == (PROMPT + words(1), Peer("127.0.0.1", leaver.port))
+    heir.send(Reply(order(heir, Command).id))
+    router.sees(a="draining")
+    assert Dismiss() not in leaver.orders
+    heir.give(moved, words(2), reused=(0, 32))
+    order(leaver, Dismiss)
+    heir.give(moved, words(3))
+    assert text_and_cached(answer) == (" w1 w2 w3", 0)
+
+
+@pytest.mark.parametrize("peer", ["none", "of another model"])
+def test_a_draining_worker_with_no_peer_finishes_its_streams(router, fleet, peer):
+    leaver, *others = fleet("mixed") if peer == "none" else fleet("mixed", "mixed")
+    for other in others:
+        other.capacity = replace(CAPACITY, fingerprint="another")
+        other.become("ready")
+    answer = call(router)
+    submit = leaver.expect(Submit)
+    leaver.give(submit, words(1))
+    leaver.become("draining")
+    order(leaver, Dismiss)
+    leaver.give(submit, words(2, 3))
+    assert text_and_cached(answer) == (" w1 w2 w3", 0)
+
+
+def test_a_stream_is_finished_when_all_workers_drain_at_once(router, fleet):
+    one, other = fleet("mixed", "mixed")
+    answer = call(router)
+    one.give(one.expect(Submit), words(1))
+    one.become("draining")
+    one.expect(Abort)
+    other.give(other.expect(Submit), [], end="refused")
+    other.expect(Abort)
+    back = one.expect(Submit)
+    assert back.last_resort
+    one.give(back, words(2, 3))
+    assert text_and_cached(answer) == (" w1 w2 w3", 0)
+
+
+def test_a_short_silence_of_the_only_worker_costs_nothing(router, fleet):
+    [worker] = fleet("mixed")
+    answer = call(router)
+    submit = worker.expect(Submit)
+    worker.frozen = True
+    router.sees(a="silent")
+    worker.frozen = False
+    worker.give(submit, words(1, 2, 3))
+    assert text_and_cached(answer) == (" w1 w2 w3", 0)
+
+
+def test_a_command_that_fails_on_one_worker_says_where_it_worked(router, fleet):
+    good, dying = fleet("mixed", "mixed")
+    answer = Call(router, "/admin/cache/flush")
+    good.send(Reply(order(good, Command).id))
+    order(dying, Command)
+    dying.become("dead")
+    assert answer.response.status == 409
+    message = answer.json()["error"]["message"]
+    assert message == "`flush` failed on b: the worker went away before it answered. It worked on a"

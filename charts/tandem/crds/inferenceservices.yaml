@@ -130,6 +130,12 @@ spec:
                     - auto
                     - always
                     type: string
+                  maxWaiting:
+                    description: 'Most requests with no first token yet, for each ready worker. Any more get 429.
+                      Default: `1024`.'
+                    maximum: 1000000
+                    minimum: 1
+                    type: integer
                   workerWaitSeconds:
                     description: 'How long a request waits for a ready worker before it gets 503. Default: `60`.'
                     maximum: 86400

@@ -67,6 +67,7 @@ class Submit(Struct, tag=True, omit_defaults=True):
     peer: Peer | None = None  # whose cache, in any tier, has more of `tokens`; never with a `source`
     priority: int = 0  # lower is sooner
     cache_salt: str = ""  # requests share pages only with those of the same salt
+    last_resort: bool = False  # no other worker is left for it, so one that is draining takes it too
 
 
 class Resume(Struct, tag=True):

@@ -1,8 +1,8 @@
 """A stream's life among the workers.
 
 A stream is placed on one worker, or on two when it is split (see `protocol.messages`). When the worker
-that generates dies or refuses, the stream is placed again as its prompt and the output so far. With no
-worker to take it, it is parked until one is ready or its deadline passes.
+that generates dies, falls silent, drains or refuses, the stream is placed again as its prompt and the output
+so far. With no worker to take it, it is parked until one is ready or its deadline passes.
 
 Only a leg in its link's `legs` is listened to, and each placement has a new id. So the reader gets every
 token once and in order, whatever a worker that was given up on still sends.
@@ -10,19 +10,18 @@ token once and in order, whatever a worker that was given up on still sends.
 
 import asyncio
 import contextlib
-import itertools
 import logging
-import secrets
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from time import monotonic
 
 from tandem.config.router import RouterSettings
-from tandem.protocol.messages import Abort, Ended, Output, Resume, Source, Submit
+from tandem.protocol.messages import Abort, Ended, Output, Resume
+from tandem.router import admission, handover
+from tandem.router.assign import Assigner
 from tandem.router.fleet import Fleet, Limits
 from tandem.router.link import Address, Link
 from tandem.router.metrics import Metrics
-from tandem.router.placement import Demand, Placement, place
-from tandem.router.stream import Leg, Outcome, Stream, pack
+from tandem.router.stream import Leg, Outcome, Stream
 
 log = logging.getLogger("tandem.router")
 
@@ -37,9 +36,11 @@ class Dispatcher:
         self._settings = settings
         self._streams: set[Stream] = set()
         self._parked: dict[Stream, None] = {}  # oldest first
-        self._ids = itertools.count(1)
+        self._queued: set[Stream] = set()  # those with no token yet
+        self._leaving: set[Link] = set()
         self._has_limits = asyncio.Event()
         self.fleet = Fleet(self)
+        self._assigner = Assigner(self.fleet, settings)
         self.metrics = Metrics(self.fleet, self._streams)
         self.no_worker = f"no worker took the request within {settings.worker_wait_seconds} s"
 
@@ -51,8 +52,13 @@ class Dispatcher:
                 self._retry_parked()
 
     async def limits(self) -> Limits | None:
-        """What the workers can take. Only they know, so this waits, for a bounded time, for the first."""
+        """What the workers can take. Only they know, so this waits, for a bounded time, for the first.
+
+        Raises `Overloaded`.
+        """
         if self.fleet.limits is None:
+            if refusal := admission.refusal(self.metrics.held, self._settings.max_waiting, []):
+                raise refusal
             self.metrics.held += 1
             try:
                 with contextlib.suppress(TimeoutError):
@@ -62,7 +68,12 @@ class Dispatcher:
         return self.fleet.limits
 
     def start(self, stream: Stream) -> None:
+        ready = [link.load for link in self.fleet.ready()]
+        if refusal := admission.refusal(len(self._queued), self._settings.max_waiting, ready):
+            stream.retry_after = refusal.retry_after
+            return self._end(stream, "overloaded", str(refusal))
         self._streams.add(stream)
+        self._queued.add(stream)
         self._place(stream)
 
     def abort(self, stream: Stream) -> None:
@@ -73,11 +84,9 @@ class Dispatcher:
     # Placing
 
     def _place(self, stream: Stream) -> None:
-        ready = [link.candidate() for link in self.fleet.ready() if link.name not in stream.refused_by]
-        done = len(stream.output)
-        demand = Demand(stream.prompt_len, max(1, stream.max_tokens - done), resumed=done > 0)
-        if placement := place(demand, ready, self._settings.split):
-            self._submit(stream, placement)
+        if self._assigner.assign(stream):
+            if stream.prefill:
+                self.metrics.splits.inc()
             return
         if stream.deadline is None:
             stream.deadline = monotonic() + self._settings.worker_wait_seconds
@@ -88,38 +97,36 @@ class Dispatcher:
 
     def _retry_parked(self) -> None:
         parked, self._parked = self._parked, {}
-        for stream in parked:
-            stream.refused_by.clear()
-            self._place(stream)
-
-    def _submit(self, stream: Stream, placement: Placement) -> None:
-        leg_id = next(self._ids)
-        tokens = stream.prompt + pack(stream.output) if stream.output else stream.prompt
-        shared = leg_id, tokens, stream.prompt_len
-        source, to_compute = None, len(tokens) // 4
-        results = stream.results
-        options = results.missing() if results else None
-        if placement.prefill:
-            link, lease = self.fleet.links[placement.prefill], secrets.token_hex(16)
-            link.send(Submit(*shared, 1, stream.sampling, stream.stop_tokens, lease=lease, options=options))
-            options = results.after_prompt(stream.prompt_len) if results else None
-            stream.prefill = Leg(leg_id, stream, link, to_compute)
-            link.add(stream.prefill)
-            source, to_compute = Source(link.address.host, link.address.port, lease), 0
-            self.metrics.splits.inc()
-        link = self.fleet.links[placement.worker]
-        how = stream.max_tokens, stream.sampling, stream.stop_tokens
-        link.send(Submit(*shared, *how, source=source, options=options))
-        stream.leg = Leg(leg_id, stream, link, to_compute)
-        link.add(stream.leg)
+        # Streams that have begun come first: a client is watching them stand still.
+        for stream in sorted(parked, key=lambda stream: (not stream.output, stream.priority)):
+            if stream.outcome is None:
+                stream.refused_by.clear()
+                self._place(stream)
 
     # What links report
 
     def on_status(self, link: Link) -> None:
-        self.fleet.update_limits()
+        fleet = self.fleet
+        fleet.update_limits()
+        fleet.watch_caches()
         if link.state == "ready":
             self._has_limits.set()
             self._retry_parked()
+        for leaver in fleet.draining():  # also one that had no peer until now
+            self._hand_over(leaver)
+
+    def on_empty(self, link: Link) -> None:
+        if link.state == "ready":
+            self.fleet.spawn(handover.welcome(link, self.fleet.ready()))
+
+    def on_silent(self, link: Link) -> None:
+        for leg in self._movable(link):
+            # The worker may only be slow, and a suspicion must not fail a request.
+            if leg.stream.deaths + 1 < MAX_DEATHS:
+                leg.stream.deaths += 1
+                self._move(leg.stream, "silent")
+        for stream in self._readers_of(link):  # they would wait until the read timed out
+            self._move(stream, "silent")
 
     def on_outputs(self, link: Link, outputs: list[Output]) -> None:
         # A write is most of a token's cost, so a router that is behind catches up with one for each stream.
@@ -132,8 +139,11 @@ class Dispatcher:
 
     def on_lost(self, link: Link, expected: bool) -> None:
         self.fleet.update_limits()
+        self._leaving.discard(link)
         for leg in list(link.legs.values()):
             stream = leg.stream
+            if stream.outcome:  # a reader may end other streams along with its own
+                continue
             stream.deaths += not expected
             stream.deadline = None
             if stream.deaths >= MAX_DEATHS:
@@ -182,15 +192,12 @@ class Dispatcher:
     def _first_token(self, leg: Leg, token: int, now: float) -> None:
         stream, metrics = leg.stream, self.metrics
         leg.link.start(leg)
-        stream.deadline = None
+        stream.deadline = stream.handed_over_by = None
         stream.refused_by.clear()
+        self._queued.discard(stream)
         (metrics.between_tokens if stream.output else metrics.first_token).add(now - stream.token_at)
         stream.token_at = now
-        # Fetched tokens were computed for this request, unless an earlier worker said that it had them.
-        if stream.cached_tokens is None:
-            stream.cached_tokens = min(leg.found, stream.prompt_len)
-        else:
-            stream.cached_tokens = min(leg.found + leg.fetched, stream.cached_tokens)
+        self._count_cached(leg)
         if leg.fetched:
             metrics.fetched_tokens.inc(leg.fetched)
 
@@ -204,30 +211,79 @@ class Dispatcher:
             stream.prefill = None
             self._deliver(leg, token)
 
+    def _count_cached(self, leg: Leg) -> None:
+        """Tokens from a peer's cache cost nobody anything. Those from a prefill worker cost what it said."""
+        stream = leg.stream
+        known = stream.cached_tokens
+        reused = leg.found + (0 if leg.leased and known is None else leg.fetched)
+        stream.cached_tokens = min(reused, stream.prompt_len if known is None else known)
+
     def _ended(self, leg: Leg, ended: Ended) -> None:
         stream = leg.stream
         if ended.reason == "invalid":
             self._end(stream, "invalid", ended.detail)
-        elif ended.reason == "refused" or leg is stream.prefill:
+        elif ended.reason in ("refused", "full") or leg is stream.prefill:
             stream.refused_by.add(leg.link.name)
             stream.detail = ended.detail
             self._recover(leg, "refused")
+            if ended.reason == "full" and stream in self._parked and not stream.output:
+                stream.retry_after = admission.retry_after([link.load for link in self.fleet.ready()])
+                self._end(stream, "overloaded", "the service is overloaded: every worker's queue is full")
         else:
             if stream.cached_tokens is None:  # it asked for no token
-                stream.cached_tokens = min(leg.found, stream.prompt_len)
+                self._count_cached(leg)
             self._forget(leg)
             self._end(stream, ended.reason)
 
+    # Moving
+
     def _recover(self, leg: Leg, cause: str) -> None:
         stream = leg.stream
-        self.metrics.recoveries.labels(cause).inc()
         if leg is stream.prefill and stream.leg and not stream.lacks_prompt_rows:
+            self.metrics.recoveries.labels(cause).inc()
             self._cancel(leg)
-            stream.prefill = None
+            stream.prefill = stream.leg.source = None
             stream.leg.link.send(Resume(stream.leg.id, None))
         else:
-            self._withdraw(stream)
-            self._place(stream)
+            self._move(stream, cause)
+
+    def _move(self, stream: Stream, cause: str) -> None:
+        self.metrics.recoveries.labels(cause).inc()
+        self._pin(stream)
+        self._withdraw(stream)
+        self._place(stream)
+
+    def _pin(self, stream: Stream) -> None:
+        """An answer that one model began is never finished by another."""
+        if stream.output and stream.leg:
+            stream.fingerprint = stream.leg.link.fingerprint or stream.fingerprint
+
+    def _movable(self, link: Link) -> Iterator[Leg]:
+        """Those of the link's legs that another worker could take."""
+        for leg in list(link.legs.values()):
+            if leg.id in link.legs:
+                self._pin(leg.stream)
+                if self._assigner.takers(leg.stream):
+                    yield leg
+
+    def _readers_of(self, link: Link) -> list[Stream]:
+        """The streams that may still be fetching pages from the worker."""
+        return [
+            stream
+            for stream in self._streams
+            if any(leg and leg.source is link and not leg.started for leg in (stream.prefill, stream.leg))
+            and not (stream.prefill and stream.prefill.id in link.legs)
+        ]
+
+    def _hand_over(self, link: Link) -> None:
+        for leg in self._movable(link):
+            if leg.stream.cached_tokens is None:  # or what was computed for it here would count as cached
+                self._count_cached(leg)
+            leg.stream.handed_over_by = link
+            self._move(leg.stream, "drained")
+        if link not in self._leaving:
+            self._leaving.add(link)
+            self.fleet.spawn(handover.see_off(link, self.fleet.ready(), lambda: bool(self._readers_of(link))))
 
     # Ending
 
@@ -249,6 +305,7 @@ class Dispatcher:
     def _end(self, stream: Stream, outcome: Outcome, detail: str = "") -> None:
         self._withdraw(stream)
         self._streams.discard(stream)
+        self._queued.discard(stream)
         self._parked.pop(stream, None)
         stream.outcome, stream.detail = outcome, detail
         if stream.cached_tokens is not None:

@@ -1,7 +1,7 @@
 """The workers that a router knows. One that is no longer listed stays until its link closes."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Coroutine
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -34,16 +34,29 @@ class Fleet:
             for address in addresses:
                 if str(address) not in self.links:
                     link = self.links[str(address)] = Link(address, self._owner)
-                    task = asyncio.create_task(self._keep(link))
-                    self._tasks.add(task)
-                    task.add_done_callback(self._tasks.discard)
+                    self.spawn(self._keep(link))
+
+    def spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
 
     async def _keep(self, link: Link) -> None:
         await link.run()
         del self.links[link.name]
 
     def ready(self) -> list[Link]:
-        return [link for link in self.links.values() if link.state == "ready"]
+        return [link for link in self.links.values() if link.state == "ready" and not link.silent]
+
+    def draining(self) -> list[Link]:
+        return [link for link in self.links.values() if link.state == "draining" and not link.silent]
+
+    def watch_caches(self) -> None:
+        """Reports of cache contents cost both sides time, so they begin only when there is a choice."""
+        loaded = [link for link in self.links.values() if link.state in ("ready", "draining")]
+        if len(loaded) > 1:
+            for link in loaded:
+                link.watch()
 
     def all_were_ready(self) -> bool:
         return all(link.was_ready for link in self.links.values())
@@ -62,12 +75,13 @@ class Fleet:
 def _describe(link: Link) -> dict[str, Any]:
     live = link.status if link.state != "dead" else None
     return {
-        "id": link.status.id if link.status else link.name,
+        "id": link.id,
         "address": link.name,
-        "role": link.status.role if link.status else "mixed",
-        "state": link.state,
+        "role": link.role,
+        "state": "silent" if link.silent else link.state,
         "progress": live.progress if live else "",
         "pid": live.pid if live else 0,
         "pages": live.capacity.pages if live and live.capacity else 0,
+        "indexed_pages": len(link.index),
         **msgspec.structs.asdict(link.load),
     }

@@ -2,15 +2,31 @@
 
 A link that breaks or falls silent is closed, and its owner is told before it is dialled again. A worker
 drops a closed link's requests, so nothing from an earlier connection arrives on a later one.
+
+Silence has two stages. A short one makes the worker `silent`: it gets no new request, and its streams move if
+they can. Only a long one closes the link. So a false alarm costs some computing, and fails nothing.
 """
 
 import asyncio
+import itertools
 import logging
-from typing import NamedTuple, Protocol, cast
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol, cast
 
+from tandem.config.engine import Role
 from tandem.protocol.framing import ROUTER_PATH, FrameError, FrameReader, encode, upgrade_request
-from tandem.protocol.messages import HEARTBEAT_SECONDS, Output, ToRouter, ToWorker
+from tandem.protocol.messages import (
+    HEARTBEAT_SECONDS,
+    Command,
+    Holdings,
+    Output,
+    Reply,
+    ToRouter,
+    ToWorker,
+    Watch,
+)
 from tandem.protocol.status import Load, State, Status
+from tandem.router.index import CacheIndex
 from tandem.router.placement import Candidate
 from tandem.router.stream import Leg
 
@@ -19,6 +35,7 @@ log = logging.getLogger("tandem.router")
 REDIAL_SECONDS = 0.1
 DIAL_TIMEOUT_SECONDS = 2.0
 # Counted in the router's own wake-ups, so that a router that was itself held up blames no worker.
+SILENT_HEARTBEATS = 5
 MISSED_HEARTBEATS = 20
 MAX_HEAD_BYTES = 8192
 
@@ -36,6 +53,12 @@ class Owner(Protocol):
 
     def on_outputs(self, link: "Link", outputs: list[Output]) -> None: ...
 
+    def on_empty(self, link: "Link") -> None:
+        """The worker's first report of its cache has nothing in it."""
+
+    def on_silent(self, link: "Link") -> None:
+        """Called again and again while it lasts."""
+
     def on_lost(self, link: "Link", expected: bool) -> None: ...
 
 
@@ -49,14 +72,40 @@ class Link(asyncio.Protocol):
         self.status: Status | None = None  # the last one, kept after a death for the worker's id and role
         self.load = Load()
         self.legs: dict[int, Leg] = {}
+        self.index = CacheIndex()
+        self.watched = False  # the worker has been asked to keep `index` current
         self._owner = owner
+        self._calls: dict[int, asyncio.Future[Reply]] = {}
+        self._call_ids = itertools.count(1)
+        self._stalling_calls = 0
         self._transport: asyncio.Transport | None = None
         self._closed = asyncio.Event()
         self._missed = 0
         self._complaint = ""
-        self._waiting_tokens = 0  # of `legs`
+        self._waiting_tokens = self._saved_tokens = self._fetching_tokens = 0  # of `legs`
         # The part of the last report that this router's own legs do not explain.
         self._other_requests = self._other_tokens = 0
+
+    @property
+    def id(self) -> str:
+        return self.status.id if self.status else self.name
+
+    @property
+    def role(self) -> Role:
+        return self.status.role if self.status else "mixed"
+
+    @property
+    def fingerprint(self) -> str:
+        return self.status.capacity.fingerprint if self.status and self.status.capacity else ""
+
+    @property
+    def page_size(self) -> int:
+        assert self.status and self.status.capacity
+        return self.status.capacity.page_size
+
+    @property
+    def silent(self) -> bool:
+        return self._missed >= SILENT_HEARTBEATS and self.state in ("ready", "draining")
 
     async def run(self) -> None:
         """Returns once the worker is neither listed nor connected."""
@@ -77,9 +126,13 @@ class Link(asyncio.Protocol):
                 async with asyncio.timeout(HEARTBEAT_SECONDS):
                     await self._closed.wait()
             except TimeoutError:
-                self._missed += 1
+                self._missed = 0 if self._stalling_calls else self._missed + 1
                 if self._missed > MISSED_HEARTBEATS:
                     self._drop(f"it has been silent for {MISSED_HEARTBEATS * HEARTBEAT_SECONDS:g} s")
+                elif self.silent:
+                    if self._missed == SILENT_HEARTBEATS:
+                        log.warning("the worker at %s is silent: moving its streams", self.name)
+                    self._owner.on_silent(self)
 
     def _drop(self, why: str) -> None:
         if why != self._complaint:
@@ -93,27 +146,65 @@ class Link(asyncio.Protocol):
         if self._transport is not None and not self._transport.is_closing():
             self._transport.write(encode(message))
 
+    def watch(self) -> None:
+        if not self.watched:
+            self.watched = True
+            self.send(Watch())
+
+    async def call(self, name: str, arguments: dict[str, Any], seconds: float, stalls: bool = False) -> Reply:
+        """Give the worker a command. Whatever goes wrong is the reply's error.
+
+        `stalls` is for a command that may stop the heartbeats: until it ends, silence is not held against it.
+        """
+        if self.state == "dead":
+            return Reply(0, error="the worker is not connected")
+        call_id = next(self._call_ids)
+        self.send(Command(call_id, name, arguments))
+        reply = self._calls[call_id] = asyncio.get_running_loop().create_future()
+        self._stalling_calls += stalls
+        try:
+            return await asyncio.wait_for(reply, seconds)
+        except TimeoutError:
+            return Reply(call_id, error=f"the worker did not answer within {seconds:g} s")
+        finally:
+            self._stalling_calls -= stalls
+            del self._calls[call_id]
+
     def add(self, leg: Leg) -> None:
         self.legs[leg.id] = leg
-        self._waiting_tokens += leg.waiting_tokens
+        self.index.expect(leg.keys)
+        self._count(leg, 1)
 
     def start(self, leg: Leg) -> None:
         leg.started = True
-        self._waiting_tokens -= leg.waiting_tokens
+        self._count(leg, -1)
 
     def remove(self, leg: Leg) -> None:
-        if self.legs.pop(leg.id, None) and not leg.started:
-            self._waiting_tokens -= leg.waiting_tokens
+        if self.legs.pop(leg.id, None):
+            self.index.stop_expecting(leg.keys)
+            if not leg.started:
+                self._count(leg, -1)
 
-    def candidate(self) -> Candidate:
-        assert self.status and self.status.capacity
+    def _count(self, leg: Leg, sign: int) -> None:
+        self._waiting_tokens += sign * leg.waiting_tokens
+        self._saved_tokens += sign * leg.saved_tokens
+        self._fetching_tokens += sign * leg.fetching_tokens
+
+    def candidate(self, keys: Sequence[int], now: float) -> Candidate:
+        """The worker, as a request with these pages sees it."""
+        stored, cached = self.index.match(keys)
         return Candidate(
             self.name,
-            self.status.role,
-            len(self.legs) + self._other_requests,
-            self._waiting_tokens + self._other_tokens,
-            self.status.capacity.step_tokens,
-            self.status.capacity.fingerprint,
+            self.role,
+            self.fingerprint,
+            requests=len(self.legs) + self._other_requests,
+            waiting_tokens=self._waiting_tokens - self._saved_tokens + self._other_tokens,
+            fetching_tokens=self._fetching_tokens,
+            recent_tokens=self.index.recent(now),
+            prefill_rate=self.load.prefill_tokens_per_second,
+            fetch_rate=self.load.fetch_tokens_per_second,
+            stored=stored * self.page_size,
+            cached=cached * self.page_size,
         )
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -121,6 +212,7 @@ class Link(asyncio.Protocol):
         self._head: bytes | None = b""
         self._frames: FrameReader[ToRouter] = FrameReader(ToRouter)
         self._missed = 0
+        self._indexed = False
         self._closed.clear()
         self._transport.write(upgrade_request(ROUTER_PATH))
 
@@ -131,15 +223,35 @@ class Link(asyncio.Protocol):
         except FrameError as error:
             self._drop(str(error))
             return
-        outputs = []
+        outputs: list[Output] = []
         for message in messages:
             if isinstance(message, Output):
                 outputs.append(message)
+            elif isinstance(message, Holdings):
+                self._take_holdings(message)
             else:
-                self._take_status(message)
-        if messages:
+                self._take_outputs(outputs)  # first, since a status may move the streams that they are for
+                outputs = []
+                if isinstance(message, Status):
+                    self._take_status(message)
+                else:
+                    self._take_reply(message)
+        self._take_outputs(outputs)
+
+    def _take_outputs(self, outputs: list[Output]) -> None:
+        if outputs:
             self._owner.on_outputs(self, outputs)
-            self._report(messages[-1].load)
+            self._report(outputs[-1].load)
+
+    def _take_holdings(self, change: Holdings) -> None:
+        self.index.apply(change)
+        if not self._indexed and not change.added:
+            self._owner.on_empty(self)
+        self._indexed = True
+
+    def _take_reply(self, reply: Reply) -> None:
+        if (waiting := self._calls.get(reply.id)) and not waiting.done():
+            waiting.set_result(reply)
 
     def _after_head(self, data: bytes) -> bytes:
         head, blank_line, rest = data.partition(b"\r\n\r\n")
@@ -169,6 +281,10 @@ class Link(asyncio.Protocol):
         self._transport = None
         self._closed.set()
         self._report(Load())
+        self.watched = False
+        self.index.clear()
+        for call_id in self._calls:
+            self._take_reply(Reply(call_id, error="the worker went away before it answered"))
         if self.status and before != "dead":
             level = logging.INFO if before == "draining" else logging.WARNING
             log.log(level, "worker %s at %s is gone", self.status.id, self.name)

@@ -57,9 +57,9 @@ class Metrics:
         self.cached_tokens = self._counter("cached_tokens", "Prompt tokens that nobody had to compute.")
         self.fetched_tokens = self._counter("fetched_tokens", "Prompt tokens fetched from another worker.")
         # A series that first appears at 1 is invisible to `rate`.
-        for status in ("200", "400", "404", "499", "503"):
+        for status in ("200", "400", "404", "429", "499", "503"):
             self.requests.labels(status)
-        for cause in ("died", "refused"):
+        for cause in ("died", "silent", "drained", "refused"):
             self.recoveries.labels(cause)
 
     def _counter(self, name: str, text: str, *labels: str) -> Counter:

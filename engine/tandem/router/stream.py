@@ -63,6 +63,8 @@ class Stream:
     prefill: Leg | None = None  # on the prefill worker, for as long as that may hold a lease
     deaths: int = 0  # workers that died with it
     refused_by: set[str] = field(default_factory=set)
+    fingerprint: str = ""  # once it has output and has left a worker: of the model that must go on with it
+    handed_over_by: Link | None = None  # the draining worker that it left, until its next token
     deadline: float | None = None  # set while it looks for a worker that will take it
 
     @property
@@ -82,7 +84,13 @@ class Leg:
     id: int
     stream: Stream
     link: Link
-    waiting_tokens: int  # what it adds to the worker's queue, until its first token
+    source: Link | None = None  # the worker that it fetches pages from
+    leased: bool = False  # those pages are computed for it, and not from that worker's cache
+    keys: list[int] = field(default_factory=list)  # of its pages, unless there is only one worker
+    # What it adds to the worker's queues, until its first token.
+    waiting_tokens: int = 0
+    saved_tokens: int = 0  # those of them that should need no computing
+    fetching_tokens: int = 0
     started: bool = False  # it has given a token
     found: int = 0  # prompt tokens in the worker's own cache
     fetched: int = 0

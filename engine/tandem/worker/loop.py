@@ -85,7 +85,7 @@ class Loop:
             scheduler.waiting + len(fetches),
             scheduler.waiting_tokens,
             scheduler.pool.in_use,
-            fetches.fetched_tokens,
+            fetched_tokens=fetches.fetched_tokens,
         )
 
     def metrics(self) -> Iterator[Metric]:
@@ -116,7 +116,7 @@ class Loop:
             if submit.id in client.requests or self.leases.covers(client, submit.id):
                 self._abort(client, submit.id)
                 raise InvalidRequest(f"the id {submit.id} is in use on this link")
-            if self.draining:
+            if self.draining and not submit.last_resort:
                 return client.ended.append(Ended(submit.id, "refused", "the worker is draining"))
             if submit.lease is not None and submit.lease in self.leases:
                 return client.ended.append(Ended(submit.id, "refused", "that lease exists already"))
