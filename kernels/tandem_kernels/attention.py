@@ -15,7 +15,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tandem_kernels.launch import let_next_start, overlap, power_of_two, processors, wait_for_inputs
+from tandem_kernels.launch import let_next_start, overlap, power_of_two, prefetch, processors, wait_for_inputs
 
 ITEM_WORDS = 6  # row, index in `members`, tokens, first key, end of keys, which of its tokens' parts it makes
 KEY_ALIGN = 64  # an item's first key is a multiple of this
@@ -160,6 +160,12 @@ def _attend(
             start = tl.maximum(start, (earliest - WINDOW + 1) // BLOCK_K * BLOCK_K)
 
         if not WIDE and not SECOND:
+            if OVERLAP and PAGE % BLOCK_K == 0:  # with few requests, the first block is all that there is
+                line = tl.minimum(tl.arange(0, BLOCK_K * BLOCK_DIM // 64) * 64, BLOCK_K * DIM - 1)
+                page = tl.load(table + tl.minimum(start, end - 1) // PAGE).to(tl.int64)
+                keys = cache_ptr + page * page_stride + (kv_head * PAGE + start % PAGE) * DIM + line
+                prefetch(keys)
+                prefetch(keys + KV_HEADS * PAGE * DIM)
             wait_for_inputs(OVERLAP)
         q_ptrs = q_ptr + (token.to(tl.int64) * q_stride + head * DIM)[:, None] + column
         q = tl.load(q_ptrs, column < DIM, other=0.0)

@@ -49,3 +49,11 @@ def let_next_start(OVERLAP: tl.constexpr) -> None:
 def wait_for_inputs(OVERLAP: tl.constexpr) -> None:
     if OVERLAP:
         gdc_wait()
+
+
+@triton.jit
+def prefetch(pointers: tl.tensor) -> None:
+    """Ask L2 for the 128-byte lines at `pointers`. Safe before the wait: L2 sees later writes."""
+    tl.inline_asm_elementwise(
+        "prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [pointers], tl.int32, False, 1
+    )

@@ -18,7 +18,15 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from tandem_kernels.activation import gate, gate_pairs, gate_reference
-from tandem_kernels.launch import cdiv, let_next_start, overlap, power_of_two, processors, wait_for_inputs
+from tandem_kernels.launch import (
+    cdiv,
+    let_next_start,
+    overlap,
+    power_of_two,
+    prefetch,
+    processors,
+    wait_for_inputs,
+)
 from tandem_kernels.norm import Norm, rms_norm, rms_norm_reference
 
 
@@ -188,11 +196,8 @@ def _skinny(
     x_rows = x_ptr + tl.minimum(first_token * FOLDS + across, tokens * FOLDS - 1)[:, None] * width
     row = tl.minimum(first * FOLDS + down, outputs * FOLDS - 1).to(tl.int64)
     weight_rows = weight_ptr + row[:, None] * width
-    if OVERLAP:  # ask L2 for the start of each row, a line of 128 bytes at a time
-        lines = weight_rows + tl.minimum(tl.arange(0, 16) * 64, width - 1)[None, :]
-        tl.inline_asm_elementwise(
-            "prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [lines], tl.int32, False, 1
-        )
+    if OVERLAP:
+        prefetch(weight_rows + tl.minimum(tl.arange(0, 16) * 64, width - 1)[None, :])
 
     wait_for_inputs(OVERLAP)
     acc = tl.zeros((BLOCK_OUT * FOLDS, BLOCK_TOKENS * FOLDS), tl.float32)
