@@ -53,6 +53,7 @@ class FakeWorker:
     def __init__(self, name, role="mixed", state="ready", host="127.0.0.1"):
         self.name, self.role, self.state = name, role, state
         self.capacity, self.load, self.frozen = CAPACITY, Load(), False
+        self.revision = ""
         self.inbox = queue.Queue()
         self.orders = []  # the messages that are about no request
         self._listener = _listen(host)
@@ -101,7 +102,8 @@ class FakeWorker:
 
     def _announce(self):
         if (state := self.state) != "dead":
-            self.send(Status(self.name, 4242, self.role, state, self.load, capacity=self.capacity))
+            loaded = {"capacity": self.capacity, "revision": self.revision}
+            self.send(Status(self.name, 4242, self.role, state, self.load, **loaded))
         elif self._link:
             with contextlib.suppress(OSError):
                 self._link.shutdown(socket.SHUT_RDWR)

@@ -20,7 +20,7 @@ RATE = 40_000
 
 def worker(name, requests=0, waiting_tokens=0, stored=0, **fields):
     role = {"p": "prefill", "d": "decode", "m": "mixed"}[name[0]]
-    fields = {"fingerprint": "same", "cached": stored, "prefill_rate": RATE} | fields
+    fields = {"revision": "same", "cached": stored, "prefill_rate": RATE} | fields
     return Candidate(name, role, requests=requests, waiting_tokens=waiting_tokens, stored=stored, **fields)
 
 
@@ -38,7 +38,7 @@ def worker(name, requests=0, waiting_tokens=0, stored=0, **fields):
         (LONG, [worker("d")], "always", Placement("d")),
         (LONG, [worker("p"), worker("d", 5), worker("m")], "auto", Placement("m")),
         (LONG, [worker("p"), worker("d", 5), worker("m")], "always", Placement("d", "p")),
-        (LONG, [worker("p", fingerprint="other"), worker("d")], "always", Placement("d")),
+        (LONG, [worker("p", revision="other"), worker("d")], "always", Placement("d")),
         (Demand(2000, 1), [worker("p"), worker("d")], "always", Placement("p")),
         (Demand(2000, 9, resumed=True), [worker("p"), worker("d")], "always", Placement("d")),
     ],
@@ -56,7 +56,7 @@ def test_placement(demand, ready, split, expected):
         ({"requests": 30}, {"fetch_rate": RATE / 2}, Placement("m2")),
         ({"requests": 30}, {"fetch_rate": 10 * RATE, "fetching_tokens": 10**6}, Placement("m2")),
         ({"requests": 30}, {"stored": 1700}, Placement("m2")),
-        ({"requests": 30}, {"fingerprint": "other"}, Placement("m2")),
+        ({"requests": 30}, {"revision": "other"}, Placement("m2")),
         ({"draining": True}, {"requests": 30}, Placement("m2", peer="m1")),
         ({"requests": 2, "stored": 0, "cached": 1800}, {}, Placement("m1")),
         ({"requests": 30, "stored": 0, "cached": 1800}, {}, Placement("m2")),

@@ -48,7 +48,7 @@ def fleet(running):
         eventually(lambda: all(seen["state"] == "dead" for seen in router.workers().values()))
         for worker, role in zip(workers, roles, strict=False):
             worker.role, worker.load, worker.frozen = role, Load(), False
-            worker.capacity, worker.orders = CAPACITY, []
+            worker.capacity, worker.revision, worker.orders = CAPACITY, "", []
             worker.become("ready")
             router.sees(**{worker.name: "ready"})
         return workers[: len(roles)]
@@ -286,11 +286,14 @@ def test_a_draining_worker_is_dismissed_once_its_streams_and_prefixes_have_moved
     assert text_and_cached(answer) == (" w1 w2 w3", 0)
 
 
-@pytest.mark.parametrize("peer", ["none", "of another model"])
+@pytest.mark.parametrize("peer", ["none", "of another model", "of another revision"])
 def test_a_draining_worker_with_no_peer_finishes_its_streams(router, fleet, peer):
     leaver, *others = fleet("mixed") if peer == "none" else fleet("mixed", "mixed")
     for other in others:
-        other.capacity = replace(CAPACITY, fingerprint="another")
+        if peer == "of another model":
+            other.capacity = replace(CAPACITY, fingerprint="another")
+        else:
+            other.revision = "new"
         other.become("ready")
     answer = call(router)
     submit = leaver.expect(Submit)
@@ -298,6 +301,23 @@ def test_a_draining_worker_with_no_peer_finishes_its_streams(router, fleet, peer
     leaver.become("draining")
     order(leaver, Dismiss)
     leaver.give(submit, words(2, 3))
+    assert text_and_cached(answer) == (" w1 w2 w3", 0)
+
+
+def test_pages_and_streams_never_cross_revisions(router, fleet):
+    new, old = fleet("prefill", "decode")
+    new.revision, new.load = "new", Load(running=1)
+    new.become("ready")
+    eventually(lambda: router.workers()["a"]["running"])
+    answer = call(router)
+    submit = old.expect(Submit)
+    assert submit.source is None
+    old.give(submit, words(1))
+    old.become("dead")
+    router.sees(b="dead")
+    assert router.metric("waiting_requests") == 1
+    old.become("ready")
+    old.give(old.expect(Submit), words(2, 3))
     assert text_and_cached(answer) == (" w1 w2 w3", 0)
 
 

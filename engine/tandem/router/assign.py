@@ -28,7 +28,7 @@ class Assigner:
     def assign(self, stream: Stream) -> bool:
         """Give a stream that has no legs to its workers. False if there is none for it."""
         takers, leaver = self.takers(stream), stream.handed_over_by
-        draining = [link for link in self._fleet.draining() if stream.fingerprint in ("", link.fingerprint)]
+        draining = [link for link in self._fleet.draining() if stream.revision in ("", link.revision)]
         # When every worker drains at once, the stream that one has let go still has to be finished.
         last_resort = not takers and leaver is not None
         if last_resort:
@@ -37,14 +37,14 @@ class Assigner:
             return False
 
         tokens = stream.prompt + pack(stream.output) if stream.output else stream.prompt
-        keys: dict[str, list[int]] = {}  # by fingerprint
+        keys: dict[str, list[int]] = {}  # by revision
         offered: dict[str, Candidate] = {}
         now, choice = monotonic(), len(takers) + len(draining) > 1
         for link in takers + draining:
-            if link.fingerprint not in keys:
+            if link.revision not in keys:
                 root = root_name(link.fingerprint, stream.cache_salt)
-                keys[link.fingerprint] = page_keys(root, tokens, link.page_size) if choice else []
-            offered[link.name] = link.candidate(keys[link.fingerprint], now)
+                keys[link.revision] = page_keys(root, tokens, link.page_size) if choice else []
+            offered[link.name] = link.candidate(keys[link.revision], now)
             offered[link.name].draining = link in draining
 
         done = len(stream.output)
@@ -62,7 +62,7 @@ class Assigner:
             else:
                 leg.fetching_tokens = max(0, offered[leg.source.name].stored - cached) if leg.source else 0
                 leg.waiting_tokens, leg.saved_tokens = demand.tokens, cached + leg.fetching_tokens
-            leg.keys = keys[leg.link.fingerprint]
+            leg.keys = keys[leg.link.revision]
             leg.link.index.add_recent(demand.tokens - cached, now)
             leg.link.add(leg)
         return True
@@ -102,4 +102,4 @@ class Assigner:
 
 
 def _may_take(link: Link, stream: Stream) -> bool:
-    return link.name not in stream.refused_by and stream.fingerprint in ("", link.fingerprint)
+    return link.name not in stream.refused_by and stream.revision in ("", link.revision)

@@ -254,9 +254,9 @@ class Dispatcher:
         self._place(stream)
 
     def _pin(self, stream: Stream) -> None:
-        """An answer that one model began is never finished by another."""
+        """An answer that one revision began is never finished by another."""
         if stream.output and stream.leg:
-            stream.fingerprint = stream.leg.link.fingerprint or stream.fingerprint
+            stream.revision = stream.leg.link.revision
 
     def _movable(self, link: Link) -> Iterator[Leg]:
         """Those of the link's legs that another worker could take."""

@@ -36,7 +36,7 @@ async def see_off(leaver: Link, ready: list[Link], still_read: Callable[[], bool
 
 
 def _alike(worker: Link, ready: list[Link]) -> list[Link]:
-    return [link for link in ready if link is not worker and link.fingerprint == worker.fingerprint]
+    return [link for link in ready if link is not worker and link.revision == worker.revision]
 
 
 async def _warm(reader: Link, source: Link) -> None:

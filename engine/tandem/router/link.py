@@ -99,6 +99,11 @@ class Link(asyncio.Protocol):
         return self.status.capacity.fingerprint if self.status and self.status.capacity else ""
 
     @property
+    def revision(self) -> str:
+        """Equal on the workers that may share pages and streams."""
+        return f"{self.status.revision} {self.fingerprint}" if self.status else ""
+
+    @property
     def page_size(self) -> int:
         assert self.status and self.status.capacity
         return self.status.capacity.page_size
@@ -196,7 +201,7 @@ class Link(asyncio.Protocol):
         return Candidate(
             self.name,
             self.role,
-            self.fingerprint,
+            self.revision,
             requests=len(self.legs) + self._other_requests,
             waiting_tokens=self._waiting_tokens - self._saved_tokens + self._other_tokens,
             fetching_tokens=self._fetching_tokens,

@@ -31,7 +31,7 @@ class Candidate:
 
     address: str
     role: Role
-    fingerprint: str
+    revision: str
     requests: int = 0
     waiting_tokens: int = 0
     fetching_tokens: int = 0
@@ -97,7 +97,7 @@ def place(demand: Demand, workers: Sequence[Candidate], split: Literal["auto", "
 
     alone = best(generators, TOKENS_PER_STREAM)
     worker = alone.worker
-    prefills = [prefill for prefill in prefills if prefill.fingerprint == worker.fingerprint]
+    prefills = [prefill for prefill in prefills if prefill.revision == worker.revision]
     # A client is watching a resumed stream stand still, so it takes the way with the fewest parts.
     if worker.role == "decode" and prefills and not demand.resumed:
         prefill = best(prefills, 1)
@@ -111,7 +111,7 @@ def place(demand: Demand, workers: Sequence[Candidate], split: Literal["auto", "
 def _way(demand: Demand, worker: Candidate, holders: list[Candidate], usual_rate: float) -> _Way:
     rate, missing = worker.prefill_rate or usual_rate, demand.tokens - worker.cached
     wait = worker.waiting_tokens / rate
-    holder = next(holder for holder in holders if holder.fingerprint == worker.fingerprint)
+    holder = next(holder for holder in holders if holder.revision == worker.revision)
     gain = holder.stored - worker.cached
     if gain >= SHORT_TOKENS:
         fetch = _fetch_seconds(worker, gain)

@@ -63,7 +63,7 @@ class Stream:
     prefill: Leg | None = None  # on the prefill worker, for as long as that may hold a lease
     deaths: int = 0  # workers that died with it
     refused_by: set[str] = field(default_factory=set)
-    fingerprint: str = ""  # once it has output and has left a worker: of the model that must go on with it
+    revision: str = ""  # once it has output and has left a worker: only this one may go on with it
     handed_over_by: Link | None = None  # the draining worker that it left, until its next token
     deadline: float | None = None  # set while it looks for a worker that will take it
 
