@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from tandem_kernels import experts, matmul, norm, rope, rows, sampling
+from tandem_kernels import experts, masks, matmul, norm, rope, rows, sampling
 
 
 class Suite(NamedTuple):
@@ -16,6 +16,7 @@ class Suite(NamedTuple):
     write_runs: Callable[..., None]
     gather_inputs: Callable[..., None]
     sample: Callable[..., None]
+    apply_masks: Callable[..., None]
 
 
 TRITON = Suite(
@@ -26,6 +27,7 @@ TRITON = Suite(
     rows.write_runs,
     rows.gather_inputs,
     sampling.sample,
+    masks.apply_masks,
 )
 TORCH = Suite(
     matmul.matmul_reference,
@@ -35,4 +37,5 @@ TORCH = Suite(
     rows.write_runs_reference,
     rows.gather_inputs_reference,
     sampling.sample_reference,
+    masks.apply_masks_reference,
 )

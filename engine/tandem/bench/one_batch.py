@@ -61,6 +61,8 @@ def main(argv: list[str]) -> int:
         loaded = load_model(args.model, settings, status.update)
         ceilings = measure_ceilings(loaded.parts.device, loaded.parts.dtype)
         runner = make_runner(loaded, settings, status.update)
+    if not isinstance(runner, Runner):
+        raise SetupError("this benchmark is for models that generate")
     if args.check:
         return _check(runner, args.model)
 

@@ -14,9 +14,13 @@ class Model(Protocol):
     """
 
     vocab_size: int
+    width: int  # of a hidden state
 
     def body(self, batch: Batch) -> tuple[Tensor, ...]:
         """Returns what the head needs, as tensors of shape [tokens, ...]."""
 
     def head(self, *state: Tensor, out: Tensor | None = None) -> Tensor:
         """From some rows of the body's result, which it may change, to their logits: [rows, vocabulary]."""
+
+    def hidden(self, *state: Tensor) -> Tensor:
+        """As `head`, but only as far as the final norm: [rows, width]."""

@@ -1,6 +1,7 @@
 """The Llama architecture, and the families that differ from it in details or in the feed-forward block."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -84,6 +85,7 @@ class Llama:
         angles = rotary_angles(config, shape.head_dim, context, parts.device)
 
         self.vocab_size = vocab = config.vocab_size
+        self.width = hidden
         self.embedding = parts.tensor("model.embed_tokens.weight", vocab, hidden)
         self.layers = [
             Layer(config, family, i, shape, angles, parts) for i in range(config.num_hidden_layers)
@@ -94,6 +96,7 @@ class Llama:
         self.logits = parts.linear_of(
             Product(weight, norm=parts.norm("model.norm", hidden, config.rms_norm_eps))
         )
+        self._normalise = partial(parts.kernels.rms_norm, norm=self.logits.product.norm)
         self.logits.scale = 1 / getattr(config, "logits_scaling", 1.0)
         self.embedding_scale = getattr(config, "embedding_multiplier", 1.0)
 
@@ -109,6 +112,11 @@ class Llama:
         x, attended = state
         self.layers[-1].finish(x, attended)
         return self.logits(x, out)
+
+    def hidden(self, *state: Tensor) -> Tensor:
+        x, attended = state
+        self.layers[-1].finish(x, attended)
+        return self._normalise(x)
 
 
 def _window(config: Any, index: int) -> int | None:

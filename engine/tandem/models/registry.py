@@ -10,6 +10,7 @@ from tandem.layers.parts import Parts
 from tandem.models import mixtures
 from tandem.models.base import Model
 from tandem.models.llama import Family, Llama
+from tandem.models.pooled import ENCODER_ARCHITECTURES, PooledMaker, find_pooled
 from tandem.weights.source import read_json
 
 Make = Callable[[Any, int, Parts], Model]  # from transformers' config and the longest request
@@ -26,14 +27,16 @@ ARCHITECTURES: dict[str, Make] = {
 }
 
 
-def read_config(folder: Path) -> tuple[Make, Any]:
+def read_config(folder: Path) -> tuple[Make | PooledMaker, Any]:
     """The model's code and its config. A checkpoint that cannot run is refused here, before its weights."""
     raw = read_json(folder / "config.json")
     names = raw.get("architectures") or [raw.get("model_type", "none given")]
-    make = next((ARCHITECTURES[name] for name in names if name in ARCHITECTURES), None)
+    found = (find_pooled(str(name), folder, ARCHITECTURES) or ARCHITECTURES.get(name) for name in names)
+    make = next(filter(None, found), None)
     if make is None:
         raise SetupError(
-            f"the architecture {names[0]} is not supported; these are: {', '.join(ARCHITECTURES)}"
+            f"the architecture {names[0]} is not supported; these are: {', '.join(ARCHITECTURES)}, "
+            f"their embedders and classifiers, {', '.join(ENCODER_ARCHITECTURES)}"
         )
     if quantised := raw.get("quantization_config"):
         method = quantised.get("quant_method", "an unknown method")

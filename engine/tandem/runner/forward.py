@@ -41,17 +41,34 @@ class Forward:
     def inputs(self, tokens: int) -> Inputs:
         return Inputs(*(column[:tokens] for column in self._state.inputs))
 
-    def __call__(self, attend: Attend, tokens: int, entries: int) -> Tensor:
-        """Logits [at least `entries`, vocabulary], good until the next call. `tokens` is padded."""
+    def body(self, attend: Attend, tokens: int) -> list[Tensor]:
+        """Returns the body's result for each entry's last token, good until `head`. `tokens` is padded."""
         if body := self._bodies.get((attend, tokens)):
             body.replay()
         else:
-            self._body(attend, tokens)
-        entries = _next_size(self._entry_sizes, entries)
-        if head := self._heads.get(entries):
+            self.whole_body(attend, tokens)
+        return self._kept
+
+    def whole_body(self, attend: Attend, tokens: int) -> tuple[Tensor, ...]:
+        """The same op by op, which returns the result for every token: a graph keeps none of that."""
+        results = self._model.body(Batch(self.inputs(tokens), self._caches, attend))
+        last = self._state.last
+        self._kept = self._kept or [result.new_zeros(len(last), *result.shape[1:]) for result in results]
+        for result, kept in zip(results, self._kept, strict=True):
+            torch.index_select(result, 0, last[:tokens], out=kept[:tokens])
+        return results
+
+    def head(self, entries: int) -> Tensor:
+        """Logits [entries, vocabulary], good until the next call."""
+        padded = _next_size(self._entry_sizes, entries)
+        if head := self._heads.get(padded):
             head.replay()
-            return self._logits
-        return self._head(entries)
+            return self._logits[:entries]
+        return self._head(padded)[:entries]
+
+    def drop_graphs(self) -> None:
+        self._token_sizes, self._entry_sizes, self._bodies, self._heads = [], [], {}, {}
+        self._logits = torch.empty(0)
 
     def capture(
         self, replayable: dict[Attend, int], step_tokens: int, progress: Callable[[float], None]
@@ -75,16 +92,9 @@ class Forward:
             progress(done / len(self._token_sizes))
             for attend, most in replayable.items():
                 if size <= self.padded(most):
-                    self._bodies[attend, size] = captured(self._body, attend, size)
+                    self._bodies[attend, size] = captured(self.whole_body, attend, size)
         for size in reversed(self._entry_sizes):
             self._heads[size] = captured(lambda n: self._head(n, self._logits[:n]), size)
-
-    def _body(self, attend: Attend, tokens: int) -> None:
-        results = self._model.body(Batch(self.inputs(tokens), self._caches, attend))
-        last = self._state.last
-        self._kept = self._kept or [result.new_zeros(len(last), *result.shape[1:]) for result in results]
-        for result, kept in zip(results, self._kept, strict=True):
-            torch.index_select(result, 0, last[:tokens], out=kept[:tokens])
 
     def _head(self, entries: int, out: Tensor | None = None) -> Tensor:
         return self._model.head(*(kept[:entries] for kept in self._kept), out=out)

@@ -3,34 +3,45 @@
 import importlib.util
 import logging
 from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import triton
-import xxhash
+from llguidance import LLTokenizer
 
 from tandem.config.engine import EngineSettings
 from tandem.config.errors import SetupError
 from tandem.layers.backends import flashinfer
-from tandem.layers.backends.base import Backend, Entries
+from tandem.layers.backends.base import Backend
 from tandem.layers.backends.plain import PlainBackend
 from tandem.layers.backends.triton import TritonBackend
 from tandem.layers.parts import Parts
 from tandem.layers.rotary import context_limit
 from tandem.models.base import Model
-from tandem.models.registry import read_config
-from tandem.protocol.messages import Sampling
+from tandem.models.bert import Bert
+from tandem.models.pooled import Pooled, PooledMaker, Pooler
+from tandem.models.registry import Make, read_config
+from tandem.protocol.options import Abilities
 from tandem.protocol.status import Capacity
 from tandem.runner import memory, tuning
 from tandem.runner.forward import Forward, sizes_up_to
 from tandem.runner.kernel_cache import use_kernel_cache
-from tandem.runner.runner import Runner
+from tandem.runner.pooling import PoolingRunner, decoder_trunk, encoder_trunk
+from tandem.runner.residence import Residence, open_checkpoint
+from tandem.runner.runner import BaseRunner, Planner, Runner
+from tandem.runner.stages.base import Stage
+from tandem.runner.stages.bias import LogitBias, MinTokens
+from tandem.runner.stages.grammar import Grammars
+from tandem.runner.stages.grammar_compiler import Compiler, load_vocabulary
+from tandem.runner.stages.hidden import HiddenStates
+from tandem.runner.stages.logprobs import SLICE_BYTES_PER_LOGIT, SLICE_ROWS, Logprobs, PromptLogprobs
+from tandem.runner.stages.pipeline import Pipeline
+from tandem.runner.stages.processors import Processors
 from tandem.runner.state import DeviceState
-from tandem.scheduler.step import Admission, Step
-from tandem.weights import checkpoint
-from tandem.weights.identity import weights_digest
 from tandem.weights.source import model_folder
 from tandem_kernels.suite import TORCH, TRITON, Suite
 
@@ -42,13 +53,16 @@ STEP_TOKENS = {"cuda": 8192, "cpu": 512}
 
 
 class Loaded(NamedTuple):
-    model: Model
+    model: Model | Pooled
     parts: Parts
     context: int
-    identity: str  # of all that decides what a page's bytes mean
+    folder: Path
+    digest: str  # of the weights
+    meaning: str  # all else that decides what a page's bytes mean
+    vocabulary: "Future[LLTokenizer] | None"  # for grammars, if the model generates
 
 
-def load_runner(model: str, settings: EngineSettings, progress: Progress) -> Runner:
+def load_runner(model: str, settings: EngineSettings, progress: Progress) -> BaseRunner:
     """Call it on the thread that will launch the steps."""
     return make_runner(load_model(model, settings, progress), settings, progress)
 
@@ -57,36 +71,39 @@ def load_model(name: str, settings: EngineSettings, progress: Progress) -> Loade
     device = choose_device(settings)
     if device.type == "cuda":
         use_kernel_cache(settings.kernel_cache)
-        torch.cuda.set_stream(
-            torch.cuda.Stream()
-        )  # on the default one, steps would wait for Mooncake's copies
+        # On the default stream, steps would wait for Mooncake's copies.
+        torch.cuda.set_stream(torch.cuda.Stream())
     kernels = _kernels(device, settings)
     progress("reading the config")
     make, config = read_config(model_folder(name, weights=False))
-    dtype, limit = _dtype(config, device, settings), context_limit(config)
-    context = settings.max_model_len or min(limit, settings.kv_tokens or limit)
-    if context > limit:
-        raise SetupError(
-            f"the model's context is {limit} tokens: lower `engine.maxModelLen` (--max-model-len)"
-        )
+    dtype, context = _dtype(config, device, settings), _context(make, config, settings)
     measure = Parts(torch.device("meta"), dtype, kernels)
     make(config, 1, measure)
     memory.check_weights_fit(measure.weight_bytes, device, settings)
 
     progress("fetching the weights")
-    stored = checkpoint.stored_tensors(checkpoint.weight_files(model_folder(name, weights=True)))
-    parts = Parts(device, dtype, kernels)
+    folder, parts = model_folder(name, weights=True), Parts(device, dtype, kernels)
     model = make(config, context, parts)
+    stored = open_checkpoint(folder, parts.targets)
+    # Now, since it holds the GIL for most of a second, which would stall every stream later.
+    vocabulary = None
+    if not isinstance(model, Pooled):
+        vocabulary = ThreadPoolExecutor(1, "vocabulary").submit(load_vocabulary, folder, model.vocab_size)
     if device.type == "cuda":
         torch.cuda.synchronize()  # the readers' streams write into memory that this one may have used
-    checkpoint.fill(parts.targets, stored, lambda share: progress(f"loading the weights, {share:.0%}"))
-    windows = [layer.window for layer in parts.attentions]
-    meaning = (dtype, sorted(config.rope_parameters.items()), config.rms_norm_eps, windows)
-    return Loaded(model, parts, context, f"{weights_digest(stored)} {meaning}")
+    stored.copy_to(parts.targets, lambda share: progress(f"loading the weights, {share:.0%}"))
+    meaning: tuple[object, ...] = (dtype,)
+    if windows := [layer.window for layer in parts.attentions]:
+        meaning += (sorted(config.rope_parameters.items()), config.rms_norm_eps, windows)
+    return Loaded(model, parts, context, folder, stored.digest, str(meaning), vocabulary)
 
 
-def make_runner(loaded: Loaded, settings: EngineSettings, progress: Progress) -> Runner:
-    model, parts, context, identity = loaded
+def make_runner(loaded: Loaded, settings: EngineSettings, progress: Progress) -> BaseRunner:
+    parts, context = loaded.parts, loaded.context
+    model, pooler = loaded.model if isinstance(loaded.model, Pooled) else (loaded.model, None)
+    if isinstance(model, Bert):
+        assert pooler
+        return _encoder_runner(loaded, model, pooler, settings)
     device, kernels, shape = parts.device, parts.kernels, parts.attentions[0].shape
     page_size, step_tokens = PAGE_SIZE[device.type], settings.step_tokens or STEP_TOKENS[device.type]
     rows = min(settings.max_running, step_tokens)
@@ -95,7 +112,7 @@ def make_runner(loaded: Loaded, settings: EngineSettings, progress: Progress) ->
 
     page_shape = (len(parts.attentions), 2, shape.kv_heads, page_size, shape.head_dim)
     page_bytes = int(np.prod(page_shape)) * parts.dtype.itemsize
-    free = memory.free_bytes(device, settings) - _working_bytes(loaded, rows, step_tokens)
+    free = memory.free_bytes(device, settings) - _working_bytes(parts, model.vocab_size, rows, step_tokens)
     pages, longest = memory.size_cache(free, page_bytes, page_size, context, device, settings)
     if longest < context:
         log.warning("the cache holds %d tokens, so requests are limited to that, not %d", longest, context)
@@ -103,28 +120,64 @@ def make_runner(loaded: Loaded, settings: EngineSettings, progress: Progress) ->
     allocate = torch.zeros if device.type == "cuda" else torch.empty
     pool = allocate(pages, *page_shape, dtype=parts.dtype, device=device)
 
-    fingerprint = xxhash.xxh3_128_hexdigest(f"{identity} {page_shape}".encode())
-    capacity = Capacity(
-        fingerprint, longest, model.vocab_size, page_size, pages, rows, step_tokens, TILE_TOKENS[device.type]
-    )
-    forward = Forward(model, state, pool.unbind(1))
-    runner = Runner(capacity, pool, state, backend, forward, kernels)
+    residence = Residence(parts, pool, loaded.folder, loaded.digest, loaded.meaning)
+    sizes = longest, model.vocab_size, page_size, pages, rows, step_tokens, TILE_TOKENS[device.type]
+    planner = Planner(state, backend, Forward(model, state, pool.unbind(1)), kernels, page_size)
+    if pooler:
+        capacity = Capacity(residence.fingerprint, *sizes, abilities=pooler.abilities)
+        return PoolingRunner(capacity, residence, partial(decoder_trunk, model, planner), pooler)
+
+    assert loaded.vocabulary
+    processors, vocab = Processors(), model.vocab_size
+    stages: list[Stage[Any]] = [
+        HiddenStates(model),
+        PromptLogprobs(model, device),
+        Logprobs(vocab, state.rows.tokens),
+        LogitBias(vocab),
+        processors,
+        MinTokens(vocab),
+        Grammars(Compiler(loaded.vocabulary), vocab, rows, pool.is_cuda, kernels.apply_masks),
+    ]
+    capacity = Capacity(residence.fingerprint, *sizes, abilities=Abilities(processors=processors.names))
+    runner = Runner(capacity, residence, planner, Pipeline(stages))
     if device.type == "cuda":
         progress("preparing kernels")
         if not tuning.apply_tuning(parts.linears, _tuning_file(device, settings)):
             log.info("matrix kernels are not tuned for this model and GPU: `tandem warmup MODEL` does that")
-        _trial_step(runner, 1)
-        if backend.replayable:
-            _clear_step(state, backend, step_tokens)
-            forward.capture(
-                backend.replayable, step_tokens, lambda share: progress(f"capturing graphs, {share:.0%}")
-            )
-        _trial_step(runner, min(step_tokens, longest - 1))
+    runner.warm_up(progress)
+    wait([loaded.vocabulary])
     return runner
+
+
+def _encoder_runner(loaded: Loaded, model: Bert, pooler: Pooler, settings: EngineSettings) -> PoolingRunner:
+    """An encoder caches nothing, so its pages hold nothing, and there are enough for every row."""
+    parts, context = loaded.parts, loaded.context
+    step_tokens = max(context, settings.step_tokens or STEP_TOKENS[parts.device.type])
+    rows = min(settings.max_running, step_tokens)
+    pool = torch.zeros(4 * rows, 16, dtype=torch.uint8, device=parts.device)
+    residence = Residence(parts, pool, loaded.folder, loaded.digest, loaded.meaning)
+    sizes = context, model.vocab_size, context, len(pool), rows, step_tokens
+    capacity = Capacity(residence.fingerprint, *sizes, abilities=pooler.abilities)
+    return PoolingRunner(capacity, residence, partial(encoder_trunk, model, parts.device), pooler)
+
+
+def _context(make: Make | PooledMaker, config: Any, settings: EngineSettings) -> int:
+    if isinstance(make, PooledMaker):
+        limit = make.context_limit(config)
+        usual = min(limit, make.trained_context() or limit)
+    else:
+        usual = limit = context_limit(config)
+    if (settings.max_model_len or 0) > limit:
+        raise SetupError(
+            f"the model's context is {limit} tokens: lower `engine.maxModelLen` (--max-model-len)"
+        )
+    return settings.max_model_len or min(usual, settings.kv_tokens or usual)
 
 
 def tune_products(loaded: Loaded, settings: EngineSettings) -> tuning.Timings:
     """Time the matrix methods at each size that a step is padded to, for every later start on such a GPU."""
+    if isinstance(loaded.model, Pooled):
+        return {}  # its steps are not padded to fixed sizes
     step_tokens = settings.step_tokens or STEP_TOKENS["cuda"]
     by_entries = sizes_up_to(min(settings.max_running, step_tokens))
     by_tokens = sorted({*sizes_up_to(step_tokens), step_tokens // 2 or 1, step_tokens})
@@ -199,23 +252,11 @@ def _backend(
     return ours
 
 
-def _working_bytes(loaded: Loaded, rows: int, step_tokens: int) -> int:
-    """A full step's activations and logits, twice over for the allocator's gaps and the graphs' own."""
-    widths = sorted({linear.product.weight.shape[0] for linear in loaded.parts.linears[:-1]})
-    values = step_tokens * (widths[-1] * 3 // 2 + 4 * widths[0]) + rows * loaded.model.vocab_size
-    return 2 * values * loaded.parts.dtype.itemsize
+def _working_bytes(parts: Parts, vocab_size: int, rows: int, step_tokens: int) -> int:
+    """A full step's activations and logits, twice over for the allocator's gaps and the graphs' own.
 
-
-def _trial_step(runner: Runner, tokens: int) -> None:
-    """Run a prompt through, so that no request waits for a kernel to load or memory to be mapped."""
-    pages = list(range(-(-tokens // runner.capacity.page_size)))
-    admission = Admission(0, bytes(4 * tokens), tokens, 0, Sampling(repetition_penalty=1.1))
-    runner.launch(Step([admission], [(0, 0, pages)], [0], [0], [tokens])).tokens()
-
-
-def _clear_step(state: DeviceState, backend: Backend, step_tokens: int) -> None:
-    """Leave a step of padding alone on the device, which can run at any size and writes no page."""
-    backend.plan(Entries(*np.zeros((4, 0), np.int32)), state.host_pages, step_tokens, state.write)
-    state.flush()
-    state.last.zero_()
-    state.inputs.slots.fill_(-1)
+    Beside them, what stages hold at most: the logits again, the same in fp32, and a slice being scored.
+    """
+    size = parts.dtype.itemsize
+    for_stages = vocab_size * (rows * (size + 4) + SLICE_ROWS * SLICE_BYTES_PER_LOGIT)
+    return 2 * (step_tokens * parts.token_values + rows * vocab_size) * size + for_stages

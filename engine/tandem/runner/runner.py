@@ -1,80 +1,64 @@
 """Runs steps on the device, and never waits for one to launch the next."""
 
 import itertools
-from typing import NamedTuple
+from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from tandem.layers.backends.base import Backend, Entries
+from tandem.layers.attention import Attend
+from tandem.layers.backends.base import Backend, Entries, Ints
+from tandem.protocol.messages import Sampling
 from tandem.protocol.options import Options
 from tandem.protocol.status import Capacity
 from tandem.runner.forward import Forward
+from tandem.runner.launched import Launched
+from tandem.runner.residence import Residence
+from tandem.runner.stages.base import Entry
+from tandem.runner.stages.pipeline import Pipeline, Route
 from tandem.runner.state import DeviceState
 from tandem.scheduler.request import Request
-from tandem.scheduler.step import Step
+from tandem.scheduler.step import Admission, Step
 from tandem.scheduler.task import InvalidRequest, Task
 from tandem_kernels.suite import Suite
 
 
-class Launched(NamedTuple):
-    """A step on its way. Read it before the second step after it is launched."""
+class BaseRunner:
+    """What a worker needs of every kind of model."""
 
-    sampled: Tensor  # [entries], in host memory
-    ended: torch.cuda.Event | None
-
-    @property
-    def unsampled(self) -> bool:
-        return False
-
-    def sample(self) -> None:
-        """It was launched with the forward."""
-
-    def results(self) -> tuple[()]:
-        return ()
-
-    def done(self) -> bool:
-        return self.ended is None or self.ended.query()
-
-    def tokens(self) -> list[int]:
-        """One for each entry, meaningless where the entry has known tokens left to compute."""
-        if self.ended:
-            self.ended.synchronize()
-        return self.sampled.tolist()
-
-
-class Runner:
-    def __init__(
-        self,
-        capacity: Capacity,
-        pool: Tensor,
-        state: DeviceState,
-        backend: Backend,
-        forward: Forward,
-        kernels: Suite,
-    ) -> None:
-        """pool: [pages, layers, 2, kv heads, page_size, head_dim]."""
-        self.capacity = capacity
+    def __init__(self, capacity: Capacity, residence: Residence) -> None:
+        self.capacity, self.residence = capacity, residence
+        pool = residence.pool
         self.pages = pool.flatten(1).view(torch.uint8)  # [pages, bytes]: all that a tier needs to know
         self.stream = torch.cuda.current_stream() if pool.is_cuda else None
-        self._state, self._backend, self._forward, self._kernels = state, backend, forward, kernels
-        results = torch.zeros(
-            3, -(-capacity.max_running // 4) * 4, dtype=torch.int32, pin_memory=pool.is_cuda
-        )
-        self._results = itertools.cycle(
-            [(out, torch.cuda.Event() if pool.is_cuda else None) for out in results]
-        )
 
     def prepare(self, request: Request, options: Options) -> Task:
-        raise InvalidRequest("this worker takes no options")
+        raise NotImplementedError
 
     def launch(self, step: Step) -> Launched:
-        return self.sample(self.forward(step))
+        raise NotImplementedError
 
-    def forward(self, step: Step) -> Tensor:
-        """Returns logits [entries, vocabulary], good until the next step."""
-        state = self._state
+    def warm_up(self, progress: Callable[[str], None]) -> None:
+        """Build what holds the addresses of weights and pages. No request may have a row or a page."""
+
+    def cool_down(self) -> None:
+        """Drop what `warm_up` built."""
+
+
+class Planner:
+    """Puts a step's changes, plan and inputs on the device."""
+
+    def __init__(
+        self, state: DeviceState, backend: Backend, forward: Forward, kernels: Suite, page_size: int
+    ):
+        self.state, self.backend, self.forward, self.kernels = state, backend, forward, kernels
+        self._page_size = page_size
+
+    def begin(self, step: Step) -> tuple[Attend, int, Ints]:
+        """Returns the step's attention, its padded size, and the index of each entry's first token."""
+        state = self.state
         for admission in step.admissions:
             state.admit(admission)
         for row, first, pages in step.pages:
@@ -85,7 +69,7 @@ class Runner:
         ends = np.cumsum(counts[order], dtype=np.int32)
         entries = Entries(rows[order], starts[order], counts[order], ends - counts[order])
         used = int(ends[-1])
-        padded = self._forward.padded(used)
+        padded = self.forward.padded(used)
 
         table = np.empty((len(rows), 3), np.int32)
         table[:, 0], table[order, 1], table[:, 2] = rows, entries.firsts, counts
@@ -93,14 +77,49 @@ class Runner:
         last[order] = ends - 1
         state.write(state.entries, table.ravel())
         state.write(state.last, last)
-        attend = self._backend.plan(entries, state.host_pages, padded, state.write)
+        attend = self.backend.plan(entries, state.host_pages, padded, state.write)
         state.flush()
 
-        inputs = self._forward.inputs(padded)
-        self._kernels.gather_inputs(
-            state.rows, state.entries[: len(rows)], self.capacity.page_size, inputs, used
-        )
-        return self._forward(attend, padded, len(rows))[: len(rows)]
+        inputs = self.forward.inputs(padded)
+        self.kernels.gather_inputs(state.rows, state.entries[: len(rows)], self._page_size, inputs, used)
+        return attend, padded, table[:, 1]
+
+    def clear(self, step_tokens: int) -> None:
+        """Leave a step of padding alone on the device, which can run at any size and writes no page."""
+        state = self.state
+        self.backend.plan(Entries(*np.zeros((4, 0), np.int32)), state.host_pages, step_tokens, state.write)
+        state.flush()
+        state.last.zero_()
+        state.inputs.slots.fill_(-1)
+
+
+class Runner(BaseRunner):
+    """For a model that generates."""
+
+    def __init__(
+        self, capacity: Capacity, residence: Residence, planner: Planner, pipeline: Pipeline
+    ) -> None:
+        super().__init__(capacity, residence)
+        self._planner, self._pipeline = planner, pipeline
+        self._state, self._forward, self._kernels = planner.state, planner.forward, planner.kernels
+        cuda = self.pages.is_cuda
+        results = torch.zeros(3, -(-capacity.max_running // 4) * 4, dtype=torch.int32, pin_memory=cuda)
+        self._results = itertools.cycle([(out, torch.cuda.Event() if cuda else None) for out in results])
+
+    def prepare(self, request: Request, options: Options) -> Task:
+        if options.pool:
+            raise InvalidRequest("this model generates text: it gives no embeddings or scores")
+        return self._pipeline.prepare(request, options)
+
+    def launch(self, step: Step) -> Launched:
+        route = self._pipeline.route(step)
+        return self._launch_by(route, step) if route else self.sample(self.forward(step))
+
+    def forward(self, step: Step) -> Tensor:
+        """Returns logits [entries, vocabulary], good until the next step."""
+        attend, padded, _ = self._planner.begin(step)
+        self._forward.body(attend, padded)
+        return self._forward.head(len(step.rows))
 
     def sample(self, logits: Tensor) -> Launched:
         """End the step that `forward` began."""
@@ -110,3 +129,60 @@ class Runner:
         if ended:
             ended.record()
         return Launched(out[:entries], ended)
+
+    def _launch_by(self, route: Route, step: Step) -> Launched:
+        attend, padded, firsts = self._planner.begin(step)
+        if route.reads_within:
+            route.read(partial(_within, self._forward.whole_body(attend, padded), firsts))
+        else:
+            route.read(partial(_at_end, self._forward.body(attend, padded)))
+        entries = len(step.rows)
+        logits = self._forward.head(entries)
+        out, ended = next(self._results)
+
+        def rest() -> None:
+            self._kernels.sample(route.shape(logits), self._state.rows, self._state.entries[:entries], out)
+            route.follow_sampling()
+            if ended:
+                ended.record()
+
+        launched = Launched(out[:entries], ended, route.step.reports, rest)
+        if not route.needs_tokens:
+            launched.sample()
+        return launched
+
+    def warm_up(self, progress: Callable[[str], None]) -> None:
+        """Also runs prompts through, so that no request waits for a kernel to load or memory to be mapped."""
+        if not self.pages.is_cuda:
+            return
+        step_tokens, replayable = self.capacity.step_tokens, self._planner.backend.replayable
+        for dtype in {self.residence.pool.dtype, torch.float32}:  # a stage may widen the logits
+            logits = self.forward(self._trial(1)).to(dtype)
+            self._pipeline.warm_up(logits)
+            self.sample(logits).tokens()
+        if replayable:
+            self._planner.clear(step_tokens)
+            self._forward.capture(
+                replayable, step_tokens, lambda share: progress(f"capturing graphs, {share:.0%}")
+            )
+        self.launch(self._trial(min(step_tokens, self.capacity.max_model_len - 1))).tokens()
+
+    def cool_down(self) -> None:
+        self._forward.drop_graphs()
+
+    def _trial(self, tokens: int) -> Step:
+        pages = list(range(-(-tokens // self.capacity.page_size)))
+        admission = Admission(0, bytes(4 * tokens), tokens, 0, Sampling(repetition_penalty=1.1))
+        return Step([admission], [(0, 0, pages)], [0], [0], [tokens])
+
+
+def _within(
+    states: tuple[Tensor, ...], firsts: Ints, entry: Entry, start: int, end: int
+) -> tuple[Tensor, ...]:
+    at = int(firsts[entry.place]) - entry.start
+    return tuple(state[at + start : at + end].clone() for state in states)
+
+
+def _at_end(lasts: list[Tensor], entry: Entry, start: int, end: int) -> tuple[Tensor, ...]:
+    assert (start, end) == (entry.end - 1, entry.end)
+    return tuple(last[entry.place : entry.place + 1].clone() for last in lasts)

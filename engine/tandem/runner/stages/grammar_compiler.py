@@ -1,0 +1,106 @@
+"""From a grammar's text to a matcher, on threads beside the loop's. Compiling does not hold the GIL."""
+
+from collections import OrderedDict
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from time import monotonic
+
+import msgspec
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+
+from tandem.protocol.options import MAX_GRAMMAR_SECONDS
+from tandem.scheduler.task import InvalidRequest
+from tandem.weights.source import read_json
+
+COMPILING_THREADS = 4
+CACHED_GRAMMARS, CACHED_BYTES = 128, 16 << 20  # bytes of their text
+# llguidance's own bounds on the work for one mask hold a step up for some 15 ms at worst.
+LIMITS = LLParserLimits(verbose_errors=False)
+
+
+class Compiler:
+    def __init__(self, vocabulary: Future[LLTokenizer]) -> None:
+        self._vocabulary = vocabulary
+        self._compiling = ThreadPoolExecutor(COMPILING_THREADS, "grammar")
+        self._copying = ThreadPoolExecutor(
+            1, "matcher"
+        )  # so that a cached grammar never waits for a slow one
+        self._cache: OrderedDict[str, Future[LLMatcher]] = OrderedDict()
+
+    def matcher(self, grammar: str, output: list[int]) -> Future[LLMatcher]:
+        """A new matcher that has consumed `output`, or `InvalidRequest`. Call it from one thread."""
+        cache = self._cache
+        compiled = cache.pop(grammar, None)
+        if compiled is None or (compiled.done() and compiled.exception()):
+            compiled = self._compiling.submit(self._compile, grammar, monotonic() + MAX_GRAMMAR_SECONDS)
+        cache[grammar] = compiled
+        while len(cache) > CACHED_GRAMMARS or sum(map(len, cache)) > CACHED_BYTES:
+            cache.popitem(last=False)
+
+        coming: Future[LLMatcher] = Future()
+        compiled.add_done_callback(lambda done: self._copying.submit(_copy, done, output, coming))
+        return coming
+
+    def forget(self, grammar: str) -> None:
+        """For one whose matcher failed. Copies may share a lexer, and one that hit a limit stays broken."""
+        self._cache.pop(grammar, None)
+
+    def _compile(self, grammar: str, deadline: float) -> LLMatcher:
+        if monotonic() > deadline:
+            raise InvalidRequest(f"the grammar did not compile within {MAX_GRAMMAR_SECONDS:g} s")
+        if error := self._vocabulary.exception():
+            raise InvalidRequest(f"this model's tokenizer cannot be used with grammars: {error!s:.300}")
+        matcher = LLMatcher(self._vocabulary.result(), grammar, log_level=0, limits=LIMITS)
+        if not matcher.is_error():
+            matcher.compute_bitmask()  # the first is the dearest, and copies inherit what it built
+        if matcher.is_error():
+            raise InvalidRequest(f"the grammar is invalid: {problem_of(matcher)}")
+        return matcher
+
+
+def _copy(compiled: Future[LLMatcher], output: list[int], coming: Future[LLMatcher]) -> None:
+    try:
+        matcher = compiled.result().deep_copy()
+        if not all(matcher.consume_token(token) for token in output):
+            raise InvalidRequest(f"the output so far does not match the grammar: {problem_of(matcher)}")
+        coming.set_result(matcher)
+    except InvalidRequest as error:
+        coming.set_exception(error)
+    except BaseException as error:  # a panic in Rust is no Exception
+        coming.set_exception(InvalidRequest(f"the grammar is invalid: {error!s:.300}"))
+
+
+def problem_of(matcher: LLMatcher) -> str:
+    return " ".join(matcher.get_error().split())[:300]
+
+
+class _Added(msgspec.Struct):
+    id: int
+    content: str
+
+
+class _TokenizerFile(msgspec.Struct):
+    added_tokens: list[_Added] = []
+
+
+def load_vocabulary(folder: Path, vocab_size: int) -> LLTokenizer:
+    """The tokenizer as llguidance wants it, with every end token that the checkpoint names."""
+    if (folder / "tokenizer.json").is_file():
+        text = (folder / "tokenizer.json").read_text("utf-8")
+    else:
+        from transformers import AutoTokenizer
+
+        text = AutoTokenizer.from_pretrained(folder, trust_remote_code=False).backend_tokenizer.to_str()
+
+    def setting(file: str, key: str) -> object:
+        return read_json(folder / file).get(key) if (folder / file).is_file() else None
+
+    name = setting("tokenizer_config.json", "eos_token")
+    name = name.get("content") if isinstance(name, dict) else name
+    added = msgspec.json.decode(text, type=_TokenizerFile).added_tokens
+    named: list[object] = [token.id for token in added if token.content == name]
+    for file in ("generation_config.json", "config.json"):
+        value = setting(file, "eos_token_id")
+        named += value if isinstance(value, list) else [value]
+    ends = [token for token in named if isinstance(token, int) and 0 <= token < vocab_size]
+    return LLTokenizer(text, n_vocab=vocab_size, eos_token=list(dict.fromkeys(ends)) or None)

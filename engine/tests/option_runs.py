@@ -1,0 +1,97 @@
+"""Requests with options, run in this process and gathered as a router gathers them."""
+
+from array import array
+from dataclasses import dataclass, field
+
+import pytest
+import torch
+
+from tandem.config.engine import EngineSettings
+from tandem.protocol.messages import Sampling, Submit
+from tandem.protocol.options import Options
+from tandem.protocol.status import Load
+from tandem.router.results import Results
+from tandem.runner.load import load_model, make_runner
+from tandem.scheduler.request import Client
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+class Runners:
+    """One loaded model in fp32, and runners of any size for it."""
+
+    def __init__(self, model, device, **settings):
+        self.model, self._settings = (
+            model,
+            {"device": device, "dtype": "float32", "max_running": 4} | settings,
+        )
+        self.loaded = load_model(str(model), EngineSettings(**self._settings), lambda _: None)
+        self.page = 64 if device == "cuda" else 16
+
+    def __call__(self, **settings):
+        return make_runner(
+            self.loaded, EngineSettings(**{"kv_tokens": 2048} | self._settings | settings), lambda _: None
+        )
+
+
+@dataclass
+class Ask:
+    prompt: list
+    max_tokens: int
+    options: Options | None = None
+    sampling: Sampling = field(default_factory=Sampling)
+    stop_tokens: frozenset = frozenset()
+
+    def __post_init__(self):
+        self.output, self.ended, self.cached, self.rows_sent = [], None, None, 0
+        self.results = Results(self.options) if self.options else None
+
+    def submit(self, id):
+        """For a worker that takes it from where it is."""
+        tokens = array("i", self.prompt + self.output).tobytes()
+        options = self.results.missing() if self.results else None
+        return Submit(
+            id, tokens, len(self.prompt), self.max_tokens, self.sampling, self.stop_tokens, options=options
+        )
+
+    def take(self, id, output):
+        self.cached = next((found for i, found, _ in output.reused if i == id), self.cached)
+        for result in output.results:
+            if result.id == id:
+                self.results.add(result)
+                self.rows_sent += len(result.rows)
+        self.output += [token for i, token in zip(output.ids, output.tokens, strict=True) if i == id]
+        self.ended = next((ended for ended in output.ended if ended.id == id), self.ended)
+
+
+def run(engine, asks, until=lambda: False):
+    """Run them together to their ends; or until then, and lose the rest as if the worker had died."""
+    client = Client()
+    requests = [engine.accept(ask.submit(id), client) for id, ask in enumerate(asks) if not ask.ended]
+    for request in requests:
+        engine.scheduler.add(request)
+    while client.requests and not until():
+        if not engine.turn() and engine.in_flight:
+            engine.finish()
+        output = client.take(Load())
+        for id, ask in enumerate(asks):
+            ask.take(id, output)
+    for request in list(client.requests.values()):
+        engine.scheduler.end(request)
+    while engine.in_flight:
+        engine.finish()
+    assert engine.scheduler.pool.in_use == 0
+    return asks
+
+
+def floats(rows):
+    return torch.stack([torch.frombuffer(bytearray(row), dtype=torch.float32) for row in rows])
+
+
+@pytest.fixture(scope="module", autouse=True)
+def one_thread():
+    """On a busy machine, threads that wait for each other are many times slower."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
