@@ -346,6 +346,20 @@ def test_a_short_silence_of_the_only_worker_costs_nothing(router, fleet):
     assert text_and_cached(answer) == (" w1 w2 w3", 0)
 
 
+def test_a_worker_that_was_only_slow_is_not_held_against_a_request(router, fleet):
+    slow, other = fleet("mixed", "mixed")
+    answer = call(router)
+    slow.expect(Submit)
+    slow.frozen = True
+    other.give(other.expect(Submit), words(1))
+    slow.expect(Abort)
+    slow.frozen = False
+    router.sees(a="ready")
+    other.become("dead")
+    slow.give(slow.expect(Submit), words(2, 3))
+    assert text_and_cached(answer) == (" w1 w2 w3", 0)
+
+
 def test_a_command_that_fails_on_one_worker_says_where_it_worked(router, fleet):
     good, dying = fleet("mixed", "mixed")
     answer = Call(router, "/admin/cache/flush")

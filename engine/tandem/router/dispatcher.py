@@ -38,6 +38,7 @@ class Dispatcher:
         self._parked: dict[Stream, None] = {}  # oldest first
         self._queued: set[Stream] = set()  # those with no token yet
         self._leaving: set[Link] = set()
+        self._suspects: dict[Link, list[Stream]] = {}  # the streams that left each silent worker
         self._has_limits = asyncio.Event()
         self.fleet = Fleet(self)
         self._assigner = Assigner(self.fleet, settings)
@@ -124,9 +125,16 @@ class Dispatcher:
             # The worker may only be slow, and a suspicion must not fail a request.
             if leg.stream.deaths + 1 < MAX_DEATHS:
                 leg.stream.deaths += 1
+                self._suspects.setdefault(link, []).append(leg.stream)
                 self._move(leg.stream, "silent")
         for stream in self._readers_of(link):  # they would wait until the read timed out
             self._move(stream, "silent")
+
+    def on_heard(self, link: Link) -> None:
+        """It has not died. That excuses a stream only once, or one that stalls workers would circle."""
+        for stream in self._suspects.pop(link, ()):
+            stream.deaths -= not stream.acquitted
+            stream.acquitted = True
 
     def on_outputs(self, link: Link, outputs: list[Output]) -> None:
         # A write is most of a token's cost, so a router that is behind catches up with one for each stream.
@@ -140,6 +148,7 @@ class Dispatcher:
     def on_lost(self, link: Link, expected: bool) -> None:
         self.fleet.update_limits()
         self._leaving.discard(link)
+        self._suspects.pop(link, None)
         for leg in list(link.legs.values()):
             stream = leg.stream
             if stream.outcome:  # a reader may end other streams along with its own

@@ -59,6 +59,9 @@ class Owner(Protocol):
     def on_silent(self, link: "Link") -> None:
         """Called again and again while it lasts."""
 
+    def on_heard(self, link: "Link") -> None:
+        """A silent worker speaks again."""
+
     def on_lost(self, link: "Link", expected: bool) -> None: ...
 
 
@@ -222,6 +225,8 @@ class Link(asyncio.Protocol):
         self._transport.write(upgrade_request(ROUTER_PATH))
 
     def data_received(self, data: bytes) -> None:
+        if self._missed >= SILENT_HEARTBEATS:
+            self._owner.on_heard(self)
         self._missed = 0
         try:
             messages = self._frames.feed(data if self._head is None else self._after_head(self._head + data))

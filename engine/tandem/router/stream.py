@@ -62,6 +62,7 @@ class Stream:
     leg: Leg | None = None  # on the worker that generates
     prefill: Leg | None = None  # on the prefill worker, for as long as that may hold a lease
     deaths: int = 0  # workers that died with it
+    acquitted: bool = False  # a worker that seemed to die with it came back
     refused_by: set[str] = field(default_factory=set)
     revision: str = ""  # once it has output and has left a worker: only this one may go on with it
     handed_over_by: Link | None = None  # the draining worker that it left, until its next token
