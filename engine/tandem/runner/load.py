@@ -5,7 +5,6 @@ import logging
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import partial
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,7 +30,7 @@ from tandem.runner import memory, tuning
 from tandem.runner.forward import Forward, sizes_up_to
 from tandem.runner.kernel_cache import use_kernel_cache
 from tandem.runner.pooling import PoolingRunner, decoder_trunk, encoder_trunk
-from tandem.runner.residence import Residence, open_checkpoint
+from tandem.runner.residence import Origin, Residence, open_checkpoint
 from tandem.runner.runner import BaseRunner, Planner, Runner
 from tandem.runner.stages.base import Stage
 from tandem.runner.stages.bias import LogitBias, MinTokens
@@ -42,6 +41,7 @@ from tandem.runner.stages.logprobs import SLICE_BYTES_PER_LOGIT, SLICE_ROWS, Log
 from tandem.runner.stages.pipeline import Pipeline
 from tandem.runner.stages.processors import Processors
 from tandem.runner.state import DeviceState
+from tandem.weights.checkpoint import has_own_head
 from tandem.weights.source import model_folder
 from tandem_kernels.suite import TORCH, TRITON, Suite
 
@@ -50,15 +50,14 @@ Progress = Callable[[str], None]
 PAGE_SIZE = {"cuda": 64, "cpu": 16}
 TILE_TOKENS = {"cuda": 256, "cpu": 1}
 STEP_TOKENS = {"cuda": 8192, "cpu": 512}
+TUNED_FROM_BYTES = 1 << 29  # a smaller model's steps are mostly launches, whatever the kernels
 
 
 class Loaded(NamedTuple):
     model: Model | Pooled
     parts: Parts
     context: int
-    folder: Path
-    digest: str  # of the weights
-    meaning: str  # all else that decides what a page's bytes mean
+    origin: Origin
     vocabulary: "Future[LLTokenizer] | None"  # for grammars, if the model generates
 
 
@@ -83,6 +82,8 @@ def load_model(name: str, settings: EngineSettings, progress: Progress) -> Loade
 
     progress("fetching the weights")
     folder, parts = model_folder(name, weights=True), Parts(device, dtype, kernels)
+    if getattr(config, "tie_word_embeddings", False) and has_own_head(folder):
+        config.tie_word_embeddings = False  # as transformers has it
     model = make(config, context, parts)
     stored = open_checkpoint(folder, parts.targets)
     # Now, since it holds the GIL for most of a second, which would stall every stream later.
@@ -95,7 +96,10 @@ def load_model(name: str, settings: EngineSettings, progress: Progress) -> Loade
     meaning: tuple[object, ...] = (dtype,)
     if windows := [layer.window for layer in parts.attentions]:
         meaning += (sorted(config.rope_parameters.items()), config.rms_norm_eps, windows)
-    return Loaded(model, parts, context, folder, stored.digest, str(meaning), vocabulary)
+    origin = Origin(
+        folder, stored.digest, frozenset(stored.tensors.keys() - parts.targets.keys()), str(meaning)
+    )
+    return Loaded(model, parts, context, origin, vocabulary)
 
 
 def make_runner(loaded: Loaded, settings: EngineSettings, progress: Progress) -> BaseRunner:
@@ -107,20 +111,26 @@ def make_runner(loaded: Loaded, settings: EngineSettings, progress: Progress) ->
     device, kernels, shape = parts.device, parts.kernels, parts.attentions[0].shape
     page_size, step_tokens = PAGE_SIZE[device.type], settings.step_tokens or STEP_TOKENS[device.type]
     rows = min(settings.max_running, step_tokens)
-    state = DeviceState(rows, context, page_size, step_tokens, model.vocab_size, device, kernels)
-    backend = _backend(parts, state, page_size, settings, progress)
-
     page_shape = (len(parts.attentions), 2, shape.kv_heads, page_size, shape.head_dim)
     page_bytes = int(np.prod(page_shape)) * parts.dtype.itemsize
+    if device.type == "cuda" and not pooler and parts.weight_bytes > TUNED_FROM_BYTES:
+        progress("tuning kernels (seconds the first time; `tandem warmup` does it ahead)")
+        tune_products(parts, settings)
+    # Rows take memory by the context, so they are made no longer than any cache could be.
+    row_tokens = min(context, memory.free_bytes(device, settings) // page_bytes * page_size + page_size)
+    state = DeviceState(rows, row_tokens, page_size, step_tokens, model.vocab_size, device, kernels)
+    backend = _backend(parts, state, page_size, settings, progress)
+
     free = memory.free_bytes(device, settings) - _working_bytes(parts, model.vocab_size, rows, step_tokens)
     pages, longest = memory.size_cache(free, page_bytes, page_size, context, device, settings)
+    longest = min(longest, row_tokens)
     if longest < context:
         log.warning("the cache holds %d tokens, so requests are limited to that, not %d", longest, context)
     # FlashInfer may load past a request's last key, so a GPU's pages start finite. A CPU's stay untouched.
     allocate = torch.zeros if device.type == "cuda" else torch.empty
     pool = allocate(pages, *page_shape, dtype=parts.dtype, device=device)
 
-    residence = Residence(parts, pool, loaded.folder, loaded.digest, loaded.meaning)
+    residence = Residence(parts, pool, loaded.origin)
     sizes = longest, model.vocab_size, page_size, pages, rows, step_tokens, TILE_TOKENS[device.type]
     planner = Planner(state, backend, Forward(model, state, pool.unbind(1)), kernels, page_size)
     if pooler:
@@ -140,10 +150,6 @@ def make_runner(loaded: Loaded, settings: EngineSettings, progress: Progress) ->
     ]
     capacity = Capacity(residence.fingerprint, *sizes, abilities=Abilities(processors=processors.names))
     runner = Runner(capacity, residence, planner, Pipeline(stages))
-    if device.type == "cuda":
-        progress("preparing kernels")
-        if not tuning.apply_tuning(parts.linears, _tuning_file(device, settings)):
-            log.info("matrix kernels are not tuned for this model and GPU: `tandem warmup MODEL` does that")
     runner.warm_up(progress)
     wait([loaded.vocabulary])
     return runner
@@ -155,7 +161,7 @@ def _encoder_runner(loaded: Loaded, model: Bert, pooler: Pooler, settings: Engin
     step_tokens = max(context, settings.step_tokens or STEP_TOKENS[parts.device.type])
     rows = min(settings.max_running, step_tokens)
     pool = torch.zeros(4 * rows, 16, dtype=torch.uint8, device=parts.device)
-    residence = Residence(parts, pool, loaded.folder, loaded.digest, loaded.meaning)
+    residence = Residence(parts, pool, loaded.origin)
     sizes = context, model.vocab_size, context, len(pool), rows, step_tokens
     capacity = Capacity(residence.fingerprint, *sizes, abilities=pooler.abilities)
     return PoolingRunner(capacity, residence, partial(encoder_trunk, model, parts.device), pooler)
@@ -174,20 +180,13 @@ def _context(make: Make | PooledMaker, config: Any, settings: EngineSettings) ->
     return settings.max_model_len or min(usual, settings.kv_tokens or usual)
 
 
-def tune_products(loaded: Loaded, settings: EngineSettings) -> tuning.Timings:
-    """Time the matrix methods at each size that a step is padded to, for every later start on such a GPU."""
-    if isinstance(loaded.model, Pooled):
-        return {}  # its steps are not padded to fixed sizes
+def tune_products(parts: Parts, settings: EngineSettings) -> tuning.Timings:
+    """Choose the matrix methods for each size that a step is padded to. The first start has to time them."""
     step_tokens = settings.step_tokens or STEP_TOKENS["cuda"]
-    by_entries = sizes_up_to(min(settings.max_running, step_tokens))
     by_tokens = sorted({*sizes_up_to(step_tokens), step_tokens // 2 or 1, step_tokens})
-    linears = loaded.parts.linears
-    file = _tuning_file(loaded.parts.device, settings)
-    return tuning.tune(linears[:-1], by_tokens, file) | tuning.tune(linears[-1:], by_entries, file)
-
-
-def _tuning_file(device: torch.device, settings: EngineSettings) -> Path:
-    return tuning.tuning_file(use_kernel_cache(settings.kernel_cache), device)
+    sizes = dict.fromkeys(parts.linears, by_tokens)
+    sizes[parts.linears[-1]] = sizes_up_to(min(settings.max_running, step_tokens))
+    return tuning.tune(sizes, tuning.tuning_file(use_kernel_cache(settings.kernel_cache), parts.device))
 
 
 def choose_device(settings: EngineSettings) -> torch.device:

@@ -15,7 +15,7 @@ from tandem.layers.parts import Parts
 from tandem.models.pooled import renamed
 from tandem.weights import checkpoint
 from tandem.weights.identity import weights_digest
-from tandem.weights.sharded import Sharded, layout, read_sharded
+from tandem.weights.sharded import Sharded, layout, read_sharded, save_sharded, views
 
 
 class Stored(NamedTuple):
@@ -40,52 +40,69 @@ def open_checkpoint(folder: Path, targets: Mapping[str, Tensor]) -> Stored:
     return Stored(renamed(stored, targets), weights_digest(stored))
 
 
+class Origin(NamedTuple):
+    """The checkpoint that a worker started from."""
+
+    folder: Path
+    digest: str
+    unused: frozenset[str]  # tensors that it has and the model does without
+    meaning: str  # all beside the weights that decides what a page's bytes mean
+
+
 class Residence:
-    def __init__(self, parts: Parts, pool: Tensor, folder: Path, digest: str, meaning: str) -> None:
-        """`meaning` is all beside the weights that decides what a page's bytes mean."""
-        self.parts, self.pool, self.folder, self.digest = parts, pool, folder, digest
-        self._meaning = meaning
+    def __init__(self, parts: Parts, pool: Tensor, origin: Origin) -> None:
+        self.parts, self.pool, self.digest = parts, pool, origin.digest
+        self.unused = origin.unused | {"lm_head.weight"}  # a trainer sends it even where it is tied
+        self.busy = False  # a command is at work on it
+        self._origin = origin
         self._pool_bytes = pool.untyped_storage().nbytes()
-        self._parked: list[tuple[Tensor, Tensor]] = []  # (buffer, its copy on the host)
+        self._buffers, self._places = layout(parts.targets)
+        self._parked: dict[str, Tensor] = {}  # the buffers, on the host
 
     @property
     def fingerprint(self) -> str:
-        return xxhash.xxh3_128_hexdigest(
-            f"{self.digest} {self._meaning} {tuple(self.pool.shape[1:])}".encode()
-        )
+        page_shape = tuple(self.pool.shape[1:])
+        return xxhash.xxh3_128_hexdigest(f"{self.digest} {self._origin.meaning} {page_shape}".encode())
 
     @property
     def released(self) -> bool:
         return bool(self._parked)
 
-    def release(self) -> None:
+    def weights(self) -> dict[str, Tensor]:
+        """By their names in a checkpoint, wherever they are now."""
+        return views(self._parked, self._places) if self._parked else self.parts.targets
+
+    def save(self, folder: Path) -> None:
+        save_sharded(self.weights(), self.digest, self._origin.folder, folder)
+
+    def release(self, drop_graphs: Callable[[], None]) -> None:
         """Move the weights to the host and drop the pages. Nothing may use either until `retake`."""
         self.synchronize()
-        buffers, _ = layout(self.parts.targets)
-        self._parked = [(buffer, buffer.to("cpu", copy=True)) for buffer in buffers.values()]
+        self._parked = {name: buffer.to("cpu", copy=True) for name, buffer in self._buffers.items()}
+        drop_graphs()
         self._free()
 
     def retake(self) -> None:
-        """Raises `torch.OutOfMemoryError`, and stays released, if the memory is not there."""
+        """Raises `RuntimeError`, and stays released, if the memory is not there."""
         try:
-            for buffer, copy in self._parked:
-                _resize(buffer, copy.nbytes)
+            for name, copy in self._parked.items():
+                _resize(self._buffers[name], copy.nbytes)
             _resize(self.pool, self._pool_bytes)
-        except torch.OutOfMemoryError:
+        except RuntimeError:
             self._free()
             raise
-        for buffer, copy in self._parked:
-            buffer.copy_(copy)
+        for name, copy in self._parked.items():
+            self._buffers[name].copy_(copy)
         if self.pool.is_cuda:
-            self.pool.zero_()
-        self._parked = []
+            self.pool.zero_()  # as at the start
+        self._parked = {}
 
     def synchronize(self) -> None:
         if self.pool.is_cuda:
             torch.cuda.synchronize()
 
     def _free(self) -> None:
-        for tensor in (self.pool, *(buffer for buffer, _ in self._parked)):
+        for tensor in (self.pool, *self._buffers.values()):
             _resize(tensor, 0)
         if self.pool.is_cuda:
             torch.cuda.empty_cache()

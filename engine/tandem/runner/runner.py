@@ -19,6 +19,7 @@ from tandem.runner.residence import Residence
 from tandem.runner.stages.base import Entry
 from tandem.runner.stages.pipeline import Pipeline, Route
 from tandem.runner.state import DeviceState
+from tandem.runner.updates import Update
 from tandem.scheduler.request import Request
 from tandem.scheduler.step import Admission, Step
 from tandem.scheduler.task import InvalidRequest, Task
@@ -30,6 +31,7 @@ class BaseRunner:
 
     def __init__(self, capacity: Capacity, residence: Residence) -> None:
         self.capacity, self.residence = capacity, residence
+        self.update: Update | None = None  # new weights that are not in place yet
         pool = residence.pool
         self.pages = pool.flatten(1).view(torch.uint8)  # [pages, bytes]: all that a tier needs to know
         self.stream = torch.cuda.current_stream() if pool.is_cuda else None

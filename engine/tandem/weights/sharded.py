@@ -46,7 +46,7 @@ class Sharded(NamedTuple):
 
     def tensors(self) -> dict[str, Tensor]:
         try:
-            return {name: _view(self.buffers[p.buffer], p) for name, p in self.manifest.tensors.items()}
+            return views(self.buffers, self.manifest.tensors)
         except (KeyError, RuntimeError, TypeError) as error:
             raise SetupError(
                 f"{MANIFEST} does not match its shards ({error!r:.200}): save it again"
@@ -63,6 +63,11 @@ def layout(targets: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, 
             buffers[name] = target.as_strided([storage.nbytes() // target.element_size()], [1], 0)
         places[name] = Place(buffer, int(target.storage_offset()), list(target.shape), list(target.stride()))
     return buffers, places
+
+
+def views(buffers: Mapping[str, Tensor], places: Mapping[str, Place]) -> dict[str, Tensor]:
+    """The reverse of `layout`."""
+    return {name: _view(buffers[place.buffer], place) for name, place in places.items()}
 
 
 def read_sharded(folder: Path) -> Sharded | None:

@@ -1,0 +1,32 @@
+"""The commands that a training loop needs. Each result has `paused`, `released` and `weights`.
+
+| Name                                     | Arguments | Does                                                 |
+|------------------------------------------|-----------|------------------------------------------------------|
+| `weights`                                | none      | Nothing                                              |
+| `pause`, `resume`                        | none      | Stops launching steps; goes on                       |
+| `release`, `retake`                      | none      | Pauses and gives up device memory; takes it again    |
+| `weights.append`                         | `Piece`   | Collects the bytes of a safetensors file             |
+| `weights.stage`                          | `Staging` | Reads and checks an update, and changes nothing      |
+| `weights.commit`, `weights.discard`      | `Update`  | Puts a staged update in place; forgets it            |
+| `save`                                   | `Folder`  | Writes a sharded checkpoint                          |
+
+An update is staged on every worker before it is committed on any.
+"""
+
+from msgspec import Struct
+
+
+class Update(Struct, forbid_unknown_fields=True):
+    update: str  # a name that its sender made up
+
+
+class Piece(Update):
+    data: bytes
+
+
+class Staging(Update):
+    path: str | None = None  # a folder with a whole checkpoint; if None, the pieces hold some of the tensors
+
+
+class Folder(Struct, forbid_unknown_fields=True):
+    path: str
