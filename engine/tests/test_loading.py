@@ -13,9 +13,12 @@ from tandem.bench.accuracy import compare
 from tandem.config.engine import EngineSettings
 from tandem.config.errors import SetupError
 from tandem.layers import attention
+from tandem.layers.linear import Linear
 from tandem.runner import memory, warmup_command
 from tandem.runner.load import load_runner
 from tandem.worker.engine import Engine
+from tandem_kernels.matmul import Method, Product
+from tandem_kernels.suite import TRITON
 from tiny_models import reference_model, reference_tokens, save_model, tiny_model
 
 PROMPT = random.Random(0).choices(range(500), k=90)
@@ -59,6 +62,25 @@ def test_shards_and_a_config_from_older_transformers_give_the_same_model(copy):
     runner = load(copy)
     assert Engine(runner).generate([PROMPT], 8) == [reference_tokens(tiny_model(), PROMPT, 8)]
     assert runner.capacity.fingerprint == load(tiny_model()).capacity.fingerprint
+
+
+def test_a_stored_head_and_the_models_type_count_as_they_do_in_transformers(tmp_path):
+    model = shutil.copytree(tiny_model("qwen3"), tmp_path / "merged")
+    weights = load_file(model / "model.safetensors")
+    weights["lm_head.weight"] = weights["model.embed_tokens.weight"].flip(0)
+    save_file(weights, model / "model.safetensors", {"format": "pt"})
+    edit_config(model, architectures=["LlamaForCausalLM"])
+    expected = reference_tokens(model, PROMPT, 8)
+    assert expected != reference_tokens(tiny_model("qwen3"), PROMPT, 8)
+    assert Engine(load(model)).generate([PROMPT], 8) == [expected]
+
+
+def test_a_method_tuned_for_few_tokens_is_not_taken_for_more(device, assert_near):
+    weight, x = torch.randn(2, 32, 32, device=device)
+    linear = Linear(Product(weight), TRITON)
+    linear.tuned = [(1, Method("vector", 1, 8))]
+    assert_near(linear(x[:1]), x[:1] @ weight.t())
+    assert_near(linear(x), x @ weight.t())
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
@@ -119,6 +141,7 @@ def test_missing_and_broken_files_are_named(copy):
             {"kv_tokens": 10**12},
             r"too little memory: a cache of .* lower `engine.kvTokens` \(--kv-tokens\) to \d+",
         ),
+        ({"step_tokens": 10**9}, "too much state"),
         ({"attention": "flashinfer"}, "needs a GPU"),
     ],
 )

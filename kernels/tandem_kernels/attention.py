@@ -15,7 +15,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tandem_kernels.launch import let_next_start, overlap, power_of_two, prefetch, processors, wait_for_inputs
+from tandem_kernels.launch import (
+    let_next_start,
+    overlap,
+    power_of_two,
+    prefetch,
+    processors,
+    shared_bytes,
+    wait_for_inputs,
+)
 
 ITEM_WORDS = 6  # row, index in `members`, tokens, first key, end of keys, which of its tokens' parts it makes
 KEY_ALIGN = 64  # an item's first key is a multiple of this
@@ -90,15 +98,18 @@ def attend(
     tokens, heads, head_dim = q.shape
     _, _, kv_heads, page_size, _ = cache.shape
     group, block_dim, slots = heads // kv_heads, max(16, power_of_two(head_dim)), processors(q.device)
-    big = block_dim * q.element_size() > 256  # such keys would overflow shared memory in the usual tiles
+    # The usual tiles fit in 99 KiB of shared memory, the least since Ampere, up to 128 values of 16 bits.
+    small = q.element_size() > 2 or block_dim > 128
+    few_keys = 32 if shared_bytes(q.device) > 128 << 10 else 16
 
     def launch(items: Tensor, tile: Tile, programs: int, second: bool) -> None:
         _attend[(programs,)](
             q, cache, out, pages, positions, items, work.members, work.parts, work.partial, work.partial_lse,
             scale * math.log2(math.e), q.stride(0), cache.stride(0), pages.stride(0),
             kv_heads, group, head_dim, page_size, window or 0,
-            max(tile.queries, power_of_two(group)), 32 if big else tile.keys, block_dim, tile is WIDE, second,
-            num_warps=tile.warps, num_stages=2 if big else tile.stages, **overlap(q.device),
+            max(tile.queries, power_of_two(group)), few_keys if small else tile.keys, block_dim,
+            tile is WIDE, second, num_warps=tile.warps, num_stages=2 if small else tile.stages,
+            **overlap(q.device),
         )  # fmt: skip
 
     if any_wide:

@@ -25,6 +25,14 @@ def processors(device: torch.device) -> int:
 
 
 @functools.cache
+def shared_bytes(device: torch.device) -> int:
+    """The most shared memory that one program may have."""
+    if device.type != "cuda":
+        return 227 << 10
+    return int(triton.runtime.driver.active.utils.get_device_properties(device.index)["max_shared_mem"])
+
+
+@functools.cache
 def overlap(device: torch.device) -> dict[str, Any]:
     """Launch arguments for a kernel that has an `OVERLAP` constant."""
     return {"OVERLAP": True, "launch_pdl": True} if is_hopper_or_later(device) else {"OVERLAP": False}

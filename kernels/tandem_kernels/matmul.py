@@ -84,6 +84,7 @@ def matmul(
     options |= overlap(x.device)
     columns = cdiv(outputs, method.outputs)
     if method.kind == "vector":
+        assert tokens == 1
         norm_weight, eps = norm or (None, 0.0)
         _vector[(columns,)](
             x, weight, bias, norm_weight, out, eps, outputs, inputs, method.outputs, power_of_two(inputs),

@@ -55,6 +55,11 @@ def parse(argv: list[str]) -> argparse.Namespace:
 
 def main(argv: list[str]) -> int:
     args = parse(argv)
+    if args.profile:
+        try:
+            args.profile.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise SetupError(f"--profile: cannot make the folder {args.profile}: {error.strerror}") from None
     # The check needs the memory for transformers' copy of the model.
     settings = from_flags(EngineSettings, args, EngineSettings(kv_tokens=8192) if args.check else None)
     with Console(stderr=True).status("starting") as status:

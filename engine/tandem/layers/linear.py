@@ -11,7 +11,7 @@ class Linear:
     def __init__(self, product: Product, kernels: Suite) -> None:
         self.product = product
         self.scale = 1.0  # of the result
-        self.tuned: list[tuple[int, Method]] = []  # (most tokens, method), ascending; the last has no bound
+        self.tuned: list[tuple[int, Method]] = []  # (most tokens, method), ascending
         self._matmul = kernels.matmul
 
     def __call__(self, x: Tensor, out: Tensor | None = None) -> Tensor:
@@ -27,6 +27,5 @@ class Linear:
             residual += self(x)
 
     def _method(self, tokens: int) -> Method:
-        if not self.tuned:
-            return usual_method(self.product, tokens)
-        return next((method for most, method in self.tuned if tokens <= most), self.tuned[-1][1])
+        tuned = next((method for most, method in self.tuned if tokens <= most), None)
+        return tuned or usual_method(self.product, tokens)

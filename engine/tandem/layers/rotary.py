@@ -15,6 +15,8 @@ SCALINGS = ("default", "linear", "dynamic", "yarn", "llama3")
 def context_limit(config: Any) -> int:
     """The longest request that the model is made for."""
     rope, trained = config.rope_parameters, int(config.max_position_embeddings)
+    if chunked := getattr(config, "dual_chunk_attention_config", None):  # plain attention is right up to here
+        return int(chunked["original_max_position_embeddings"])
     if rope.get("rope_type") == "yarn" and rope.get("factor"):
         return max(trained, int(rope["factor"] * rope.get("original_max_position_embeddings", trained)))
     return trained

@@ -30,7 +30,12 @@ ARCHITECTURES: dict[str, Make] = {
 def read_config(folder: Path) -> tuple[Make | PooledMaker, Any]:
     """The model's code and its config. A checkpoint that cannot run is refused here, before its weights."""
     raw = read_json(folder / "config.json")
-    names = raw.get("architectures") or [raw.get("model_type", "none given")]
+    # Among generating models transformers goes by the type, whichever of them the config names.
+    kind = str(raw.get("model_type", "none given"))
+    of_kind = [name for name in ARCHITECTURES if name.lower() == f"{kind.replace('_', '')}forcausallm"]
+    names = raw.get("architectures") or of_kind or [kind]
+    if names[0] in ARCHITECTURES:
+        names = of_kind or names
     found = (find_pooled(str(name), folder, ARCHITECTURES) or ARCHITECTURES.get(name) for name in names)
     make = next(filter(None, found), None)
     if make is None:
@@ -39,7 +44,9 @@ def read_config(folder: Path) -> tuple[Make | PooledMaker, Any]:
             f"their embedders and classifiers, {', '.join(ENCODER_ARCHITECTURES)}"
         )
     if quantised := raw.get("quantization_config"):
-        method = quantised.get("quant_method", "an unknown method")
+        method = (
+            quantised.get("quant_method", "an unknown method") if isinstance(quantised, dict) else quantised
+        )
         raise SetupError(
             f"the checkpoint is quantised with {method}, which is not supported: use an unquantised one"
         )

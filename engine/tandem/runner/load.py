@@ -197,6 +197,11 @@ def choose_device(settings: EngineSettings) -> torch.device:
         raise SetupError(
             f"the device is cuda, but {cause}: set `engine.device: cpu` (--device cpu) to go without"
         )
+    if torch.cuda.get_device_capability()[0] < 8:
+        raise SetupError(
+            f"the {torch.cuda.get_device_name()} is too old: Tandem needs an Ampere GPU or later, "
+            "or `engine.device: cpu` (--device cpu)"
+        )
     return torch.device("cuda", torch.cuda.current_device())
 
 
@@ -215,8 +220,7 @@ def _dtype(config: Any, device: torch.device, settings: EngineSettings) -> torch
         return getattr(torch, settings.dtype)
     if device.type == "cpu":
         return torch.float32
-    half = config.dtype == torch.float16 or torch.cuda.get_device_capability(device)[0] < 8
-    return torch.float16 if half else torch.bfloat16
+    return torch.float16 if config.dtype == torch.float16 else torch.bfloat16
 
 
 def _backend(

@@ -11,6 +11,7 @@ import torch
 import xxhash
 from torch import Tensor
 
+from tandem.config.errors import SetupError
 from tandem.layers.backends.base import Ints
 from tandem.scheduler.step import Admission
 from tandem_kernels import sampling
@@ -47,6 +48,11 @@ class DeviceState:
     ) -> None:
         pages = -(-context // page_size)
         size = rows * (context + pages + sampling.WORDS + 6) + 16 * step_tokens + PLAN_WORDS
+        if size >= 1 << 31:
+            raise SetupError(
+                f"{rows} requests of {context} tokens, in steps of {step_tokens}, are too much state: "
+                "lower `engine.maxRunning`, `engine.maxModelLen` or `engine.stepTokens`"
+            )
         self._all, self._taken = torch.empty(size, dtype=torch.int32, device=device), 0
         self._kernels = kernels
         self.rows = Rows(

@@ -4,8 +4,8 @@ The file only ever changes speed. One that is missing, torn or from other code i
 """
 
 import contextlib
+import fcntl
 import json
-import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -20,7 +20,7 @@ from tandem_kernels import matmul, matmul_choice
 from tandem_kernels.matmul import Method
 
 LAUNCHES = 12  # in a timed chain, over different layers' weights so that L2 does not hold them
-Timings = dict[str, dict[int, dict[Method, float]]]  # by kind of product, tokens and method: seconds
+Timings = dict[str, dict[Method, float]]  # seconds, by tokens and kind of product, and by method
 
 
 def tuning_file(cache: Path, device: torch.device) -> Path:
@@ -29,34 +29,29 @@ def tuning_file(cache: Path, device: torch.device) -> Path:
     return cache / f"matmul-{xxhash.xxh3_64_hexdigest(sources + setting.encode())}.json"
 
 
-def apply_tuning(linears: list[Linear], file: Path) -> bool:
-    """Returns whether every product was found."""
-    known = _read(file)
-    for linear in linears:
-        linear.tuned = known.get(_kind(linear), [])
-    return all(linear.tuned for linear in linears)
-
-
-def tune(linears: list[Linear], sizes: list[int], file: Path) -> Timings:
-    """Time every candidate at each of `sizes`, and add the winners to `file`."""
+def tune(sizes: dict[Linear, list[int]], file: Path) -> Timings:
+    """Give each product its fastest method for each of its sizes. Only what `file` lacks is timed."""
     kinds: dict[str, list[Linear]] = {}
-    for linear in linears:
+    for linear in sizes:
         kinds.setdefault(_kind(linear), []).append(linear)
-    with ThreadPoolExecutor() as compilers, triton.AsyncCompileMode(compilers), _compile_only():
-        for alike in kinds.values():
-            for tokens in sizes:
-                for launches in _chains(alike, tokens).values():
+    with file.with_suffix(".lock").open("a") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # workers that start together time it once
+        known = _read(file)
+        missing = [
+            (kind, n) for kind, alike in kinds.items() for n in sizes[alike[0]] if f"{n} {kind}" not in known
+        ]
+        with ThreadPoolExecutor() as compilers, triton.AsyncCompileMode(compilers), _compile_only():
+            for kind, tokens in missing:
+                for launches in _chains(kinds[kind], tokens).values():
                     launches[0]()
-    timings: Timings = {
-        kind: {tokens: _time(_chains(alike, tokens)) for tokens in sizes} for kind, alike in kinds.items()
-    }
-    best = {
-        kind: [(tokens, min(times, key=times.__getitem__)) for tokens, times in by_size.items()]
-        for kind, by_size in timings.items()
-    }
-    scratch = file.with_suffix(f".{os.getpid()}")
-    scratch.write_text(json.dumps(_read(file) | best))
-    scratch.replace(file)
+        timings = {f"{tokens} {kind}": _time(_chains(kinds[kind], tokens)) for kind, tokens in missing}
+        if timings:
+            known |= {key: min(times, key=times.__getitem__) for key, times in timings.items()}
+            file.with_suffix(".new").write_text(json.dumps(known))
+            file.with_suffix(".new").replace(file)
+    for kind, alike in kinds.items():
+        for linear in alike:
+            linear.tuned = [(tokens, known[f"{tokens} {kind}"]) for tokens in sizes[alike[0]]]
     return timings
 
 
@@ -69,9 +64,8 @@ def _kind(linear: Linear) -> str:
 def _chains(alike: list[Linear], tokens: int) -> dict[Method, list[Callable[[], object]]]:
     weight = alike[0].product.weight
     x = torch.randn(tokens, weight.shape[1], dtype=weight.dtype, device=weight.device)
-    adds = (
-        alike[0].product.norm is None
-    )  # a product either reads the residual stream, by a norm, or adds to it
+    # A product either reads the residual stream, by a norm, or adds to it.
+    adds = alike[0].product.norm is None and not alike[0].product.gated
     residual = x.new_zeros(tokens, weight.shape[0]) if adds else None
     layers = alike[: LAUNCHES if tokens > 256 or weight.nbytes > 1 << 25 else None]
     return {
@@ -99,9 +93,8 @@ def _compile_only() -> Iterator[None]:
         triton.JITFunction.run = run
 
 
-def _read(file: Path) -> dict[str, list[tuple[int, Method]]]:
+def _read(file: Path) -> dict[str, Method]:
     try:
-        stored = json.loads(file.read_bytes())
-        return {kind: [(most, Method(*method)) for most, method in table] for kind, table in stored.items()}
+        return {key: Method(*method) for key, method in json.loads(file.read_bytes()).items()}
     except (OSError, ValueError, TypeError, AttributeError):
         return {}

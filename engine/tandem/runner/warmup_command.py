@@ -5,15 +5,11 @@ import importlib.util
 import logging
 import os
 import re
-from typing import TYPE_CHECKING
 
 from tandem.config.engine import EngineSettings
 from tandem.config.errors import SetupError
 from tandem.config.flags import add_flags, from_flags
 from tandem.runner.kernel_cache import use_kernel_cache
-
-if TYPE_CHECKING:
-    from tandem.runner.tuning import Timings
 
 log = logging.getLogger("tandem.warmup")
 
@@ -34,26 +30,23 @@ def main(argv: list[str]) -> int:
     logging.basicConfig(format="%(message)s")
     logging.getLogger("tandem").setLevel(logging.INFO)
     if args.model:
-        warm_up(args.model, settings)
+        _start_once(args.model, settings)
     else:
         _build_for(args.arch, settings)
     log.info("the kernels are in %s", use_kernel_cache(settings.kernel_cache))
     return 0
 
 
-def warm_up(model: str, settings: EngineSettings) -> "Timings":
-    """Tune the matrix products, then start a runner, which builds all else that a worker will need."""
-    from tandem.runner.load import choose_device, load_model, make_runner, tune_products
+def _start_once(model: str, settings: EngineSettings) -> None:
+    """Starting a runner builds and tunes all that a worker will need."""
+    from rich.console import Console
+
+    from tandem.runner.load import choose_device, load_runner
 
     if choose_device(settings).type != "cuda":
         raise SetupError("there are no kernels to build for a CPU: run this on a GPU, or give --arch")
-    log.info("loading %s", model)
-    loaded = load_model(model, settings, lambda _: None)
-    log.info("timing matrix kernels")
-    timings = tune_products(loaded, settings)
-    log.info("building the other kernels")
-    make_runner(loaded, settings, lambda _: None)
-    return timings
+    with Console(stderr=True).status("starting") as status:
+        load_runner(model, settings, status.update)
 
 
 def _build_for(arch: str, settings: EngineSettings) -> None:

@@ -43,6 +43,13 @@ def stored_tensors(files: list[Path]) -> dict[str, Tensor]:
     return tensors
 
 
+def has_own_head(folder: Path) -> bool:
+    """Whether it stores an output matrix that differs from the embedding, as merges of tied models may."""
+    stored = stored_tensors(sorted(folder.glob("model*.safetensors")))
+    head, embedding = stored.get("lm_head.weight"), stored.get("model.embed_tokens.weight")
+    return head is not None and embedding is not None and not head.equal(embedding)
+
+
 def fill(
     targets: Mapping[str, Tensor], stored: Mapping[str, Tensor], progress: Callable[[float], None]
 ) -> None:

@@ -14,13 +14,13 @@ from torch import Tensor
 from tandem.layers.attention import Attend, HeadShape
 from tandem.layers.backends.base import Entries, Ints, Write
 from tandem.layers.backends.triton import TritonBackend
+from tandem_kernels.launch import processors
 
 HEAD_DIMS = (64, 128, 256)
 DTYPES = (torch.bfloat16, torch.float16)
 LONG_CHUNK = 128  # tokens
 # A step is long with more than so many tokens, or so many (token, key) pairs in its long chunks.
 LONG_STEP_TOKENS, LONG_STEP_PAIRS = 2048, 2_000_000
-WORKSPACE_BYTES = 128 << 20
 
 
 def build(capability: int, dtypes: Iterable[torch.dtype], head_dims: Iterable[int]) -> None:
@@ -52,7 +52,9 @@ class FlashInferBackend:
 
         self.replayable = rest.replayable
         self._rest, self._shape, self._page_size, self._dtype = rest, shape, page_size, dtype
-        workspace = torch.empty(WORKSPACE_BYTES, dtype=torch.uint8, device=device)
+        # Before Hopper it cuts long contexts, into at most two tiles of 128 queries for each processor.
+        partials = shape.heads * (2 * processors(device) // shape.kv_heads + 1) * 128
+        workspace = torch.empty(partials * (shape.head_dim + 2) * 4, dtype=torch.uint8, device=device)
         generation = _generation(torch.cuda.get_device_capability(device)[0])
         # A wrapper copies each plan from one pinned buffer, some time after `plan` returns. So take turns,
         # and never plan in a wrapper before its last copy has run.
