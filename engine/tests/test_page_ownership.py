@@ -46,7 +46,7 @@ class Ownership(RuleBasedStateMachine):
         self.engine, self.client, self.tier = Engine(self.runner), Client(), ManualTier()
         self.scheduler = self.engine.scheduler
         self.leases = Leases(self.scheduler)
-        self.fetches = Fetches(self.scheduler, lambda _: self.tier, lambda call: call())
+        self.fetches = Fetches(self.scheduler, self.tier, lambda call: call())
         self.requests, self.answers, self.aborted, self.unresumed = [], [], set(), []
 
     @rule(

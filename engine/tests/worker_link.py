@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import socket
 import threading
 import urllib.request
 from array import array
@@ -10,10 +11,13 @@ from contextlib import contextmanager
 
 from prometheus_client.parser import text_string_to_metric_families
 
+from fake_runner import FakeRunner, expected, prompt_of
 from service import wait_until
+from tandem.cache.names import page_keys, root_name, unpack_keys
 from tandem.protocol.connection import Connection, dial
 from tandem.protocol.framing import ROUTER_PATH, encode
-from tandem.protocol.messages import Output, Resume, Source, Submit, ToRouter
+from tandem.protocol.messages import Command, Holdings, Output, Peer, Reply, Resume, Source, Submit, ToRouter
+from tandem.tiers.host import HostTier
 from tandem.worker.loop import Loop
 from tandem.worker.worker import Worker
 
@@ -27,6 +31,7 @@ class Link:
         self.connection = Connection(self.socket)
         self.tokens, self.ended, self.reused = defaultdict(list), {}, {}
         self.statuses, self.frames, self.fetched_tokens, self.closed = [], 0, 0, False
+        self.replies, self.held, self.peer = {}, None, Peer(host, port)
         self._changed = threading.Condition()
         threading.Thread(target=self._receive, daemon=True).start()
 
@@ -40,6 +45,11 @@ class Link:
                     for id, token in zip(message.ids, message.tokens, strict=True):
                         self.tokens[id].append(token)
                     self.ended |= {ended.id: ended for ended in message.ended}
+                elif isinstance(message, Reply):
+                    self.replies[message.id] = message
+                elif isinstance(message, Holdings):
+                    kept = set() if message.reset else self.held - set(unpack_keys(message.removed))
+                    self.held = kept | set(unpack_keys(message.added))
                 else:
                     self.statuses.append(message)
                 self._changed.notify_all()
@@ -64,6 +74,17 @@ class Link:
     def result(self, id):
         self.wait(lambda: id in self.ended)
         return self.tokens[id]
+
+    def start_command(self, name, **arguments):
+        self.send(Command(id := next(ids), name, arguments))
+        return id
+
+    def reply(self, id):
+        self.wait(lambda: id in self.replies)
+        return self.replies[id]
+
+    def command(self, name, **arguments):
+        return self.reply(self.start_command(name, **arguments))
 
     def source(self, lease):
         return Source(self.host, self.port, lease)
@@ -107,16 +128,17 @@ class Split:
 
 
 @contextmanager
-def running(runner, host="127.0.0.1"):
+def running(runner, host="127.0.0.1", port=0, tier=None, settings=None):
     """A link to a new worker. `link.worker` is the worker, and `link.mooncake` its transfer engine."""
     from tandem.tiers.mooncake import Mooncake
 
-    worker = Worker("test", "mixed", host, 0)
+    worker = Worker("test", "mixed", host, port)
     mooncake = Mooncake(runner.pages, "tcp", host)
-    thread = threading.Thread(target=worker.serve, args=(Loop(runner, mooncake, worker.links),), daemon=True)
+    loop = Loop(runner, mooncake, worker.links, tier, settings)
+    thread = threading.Thread(target=worker.serve, args=(loop,), daemon=True)
     thread.start()
     link = Link(worker.server.port, host)
-    link.worker, link.mooncake, link.thread = worker, mooncake, thread
+    link.worker, link.loop, link.mooncake, link.thread = worker, loop, mooncake, thread
     link.wait(lambda: link.statuses and link.statuses[-1].state == "ready")
     try:
         yield link
@@ -126,7 +148,40 @@ def running(runner, host="127.0.0.1"):
         if getattr(runner, "allowed", None):
             runner.allowed.release(1000)
         thread.join(60)
+        worker.server.socket.shutdown(socket.SHUT_RDWR)  # wakes it at once
         worker.server.shutdown()
         worker.server.server_close()
     assert not thread.is_alive()
     assert worker.loop.load().pages_in_use == 0
+
+
+@contextmanager
+def tiered(pages=8, host_pages=64, policy="through", disk=None, disk_pages=64, may_grow=None, **runner):
+    """A worker of the fake model with a host tier, and with a disk tier if `disk` is a folder."""
+    from tandem.tiers.disk import BLOCK_BYTES, DiskTier
+    from tandem.tiers.host_memory import HostMemory
+
+    runner = FakeRunner(pages, **runner)
+    disk = disk and DiskTier(disk, disk_pages * BLOCK_BYTES, runner.pages)
+    with running(runner, tier=HostTier(HostMemory(runner.pages, host_pages), policy, disk, may_grow)) as link:
+        yield link
+    if disk:
+        disk.close()
+
+
+def ask(link, prompt, **fields):
+    """Check the fake model's answer, and let the tiers come to rest. Returns the tokens found and fetched."""
+    id = link.submit(prompt, 2, **fields)
+    assert link.result(id) == expected(prompt, 2)
+    wait_until(lambda: not link.loop.load().pages_in_use and not (link.loop.disk and link.loop.disk.busy))
+    return link.reused[id]
+
+
+def push_out(link):
+    """Fill the whole device cache with a new prompt, which is returned."""
+    ask(link, prompt := prompt_of(link.loop.engine.capacity.max_model_len - 2, seed=1000 + next(ids)))
+    return prompt
+
+
+def keys_of(prompt, salt=""):
+    return set(page_keys(root_name("fake", salt), array("i", prompt).tobytes(), 4))

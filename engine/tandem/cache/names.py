@@ -52,3 +52,7 @@ def page_keys(root: bytes, tokens: bytes, page_size: int) -> list[int]:
     names: list[bytes] = []
     extend_names(names, root, array("i", tokens), page_size)
     return unpack_keys(pack_keys(names))
+
+
+def split_names(packed: bytes) -> list[bytes]:
+    return [packed[at : at + NAME_BYTES] for at in range(0, len(packed), NAME_BYTES)]

@@ -7,6 +7,7 @@ from pydantic import Field
 from tandem.config.base import Settings
 
 Role = Literal["prefill", "decode", "mixed"]
+WritePolicy = Literal["through", "back", "selective"]
 
 
 class EngineSettings(Settings):
@@ -22,6 +23,35 @@ class EngineSettings(Settings):
     )
     kv_tokens: int | None = Field(
         None, ge=2, description="Usable tokens of a worker's device cache. Default: what free memory holds."
+    )
+    host_cache_gb: float | None = Field(
+        None,
+        ge=0,
+        le=1_000_000,
+        description="GiB of main memory that keep pages for a worker; 0 turns the host tier off. "
+        "Default: on a GPU, twice the device cache, up to a quarter of free memory.",
+    )
+    host_cache_ratio: float | None = Field(
+        None,
+        ge=0,
+        le=1_000_000,
+        description="The host tier as a multiple of the device cache, unless given in GiB.",
+    )
+    host_cache_write: WritePolicy = Field(
+        "through",
+        description="When pages are copied to the host tier: when their request ends (`through`), "
+        "when they are evicted (`back`), or once they were hit (`selective`).",
+    )
+    disk_cache_dir: str | None = Field(
+        None,
+        min_length=1,
+        description="Folder of the disk tier, which outlives a worker. Default: no disk tier.",
+    )
+    disk_cache_gb: float = Field(
+        32, gt=0, le=1_000_000, description="GiB of disk that one worker's pages may take."
+    )
+    profile_dir: str | None = Field(
+        None, min_length=1, description="Folder that `/admin/profile` writes to. Default: profiling is off."
     )
     gpu_memory_fraction: float = Field(
         0.94, gt=0, le=1, description="Share of the GPU's memory that one worker may take."

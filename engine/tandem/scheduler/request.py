@@ -4,7 +4,7 @@ from array import array
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from tandem.protocol.messages import Ended, Output, Reason, Sampling
+from tandem.protocol.messages import Ended, Output, Peer, Reason, Sampling
 from tandem.protocol.options import Result
 from tandem.protocol.status import Load
 from tandem.scheduler.task import Task
@@ -42,6 +42,9 @@ class Request:
     max_len: int  # it ends when it has this many tokens; or, if its prompt has, once that is computed
     sampling: Sampling
     stop_tokens: frozenset[int]
+    priority: int = 0
+    cache_salt: str = ""
+    peer: Peer | None = None  # whose cache is worth asking, until it has been asked
     arrived: float | None = None  # the worker's clock, until the first token
     # Told how many tokens of a prompt are in `pages` for good, each time a step that added some has ended.
     on_computed: Callable[[int], None] | None = None
@@ -51,11 +54,15 @@ class Request:
     pages: list[int] = field(default_factory=list)
     names: list[bytes] = field(default_factory=list)  # of the whole pages of `tokens`, as far as needed yet
     published: int = 0  # pages that the cache has been told of
-    fetched: int = 0  # tokens that came from a tier
+    fetched: int = 0  # tokens that came from a peer
     row: int = NO_ROW
     check_at: int = 0  # decoding needs no thought until `computed` gets here
     started: bool = False
     ended: bool = False
+
+    @property
+    def output_len(self) -> int:
+        return len(self.tokens) - self.prompt_len
 
     def reusable(self, tokens: int) -> int:
         """How many of its first `tokens` tokens may come from a cache or a tier."""

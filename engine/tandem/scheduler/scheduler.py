@@ -1,7 +1,7 @@
 """Chooses each step's work.
 
 A request has known tokens and computed tokens, and a step spends a budget on closing that gap: first for the
-requests that lack one token, then for prompts in the order of arrival. A cache hit or a fetch makes the gap
+requests that lack one token, then for prompts in the order of the queue. A cache hit or a tier makes the gap
 smaller, and preemption makes it larger.
 
 Step n+1 is scheduled before the tokens of step n are known. So a request that stops may leave one wasted
@@ -9,12 +9,14 @@ entry behind, and a request that leaves its row keeps its pages until the steps 
 """
 
 from collections import OrderedDict, deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from tandem.cache.names import extend_names, root_name
+from tandem.cache.names import extend_names, root_name, salted
 from tandem.cache.pool import PagePool
 from tandem.protocol.messages import Ended, Reason
 from tandem.protocol.status import Capacity
+from tandem.scheduler.queue import WaitQueue
 from tandem.scheduler.request import NO_ROW, Request
 from tandem.scheduler.step import Admission, Step
 from tandem.scheduler.task import InvalidRequest
@@ -30,7 +32,9 @@ class Batch:
     sampling: list[Request] = field(default_factory=list)
     decodes: int = 0  # how many of those, at the front, sampled before
     chunks: list[tuple[Request, int]] = field(default_factory=list)  # the other entries, and where they end
+    prompt_tokens: int = 0  # that those compute
     leaving: list[Request] = field(default_factory=list)  # their pages are released when this step ends
+    then: list[Callable[[], None]] = field(default_factory=list)
 
 
 class Scheduler:
@@ -45,12 +49,15 @@ class Scheduler:
         self._free_rows = list(reversed(range(self._rows)))
 
         self.preparing: dict[Request, None] = {}  # their tasks are not ready; perhaps pages from a tier
-        self._waiting: OrderedDict[Request, None] = OrderedDict()  # no pages, no row
-        self._filled: OrderedDict[Request, None] = OrderedDict()  # pages from a tier, no row
+        self._waiting = WaitQueue()  # no pages, no row
+        self._filled: OrderedDict[Request, None] = OrderedDict()  # pages that lack one token, no row
+        self._restoring = 0  # requests that `restore` has taken
+        self._restored: OrderedDict[Request, None] = OrderedDict()  # pages, no row
         self._chunked: Request | None = None  # the prompt that the last step's budget cut short
         self._decoding: dict[Request, None] = {}  # oldest first
         self._in_flight: deque[Batch] = deque()
-        self._queued_tokens = 0
+        # Offered each request that has just got its pages. True: it adds to them, then calls `restored`.
+        self.restore: Callable[[Request], bool] = lambda request: False
 
         self.starved = False  # the last `schedule` held a request back for lack of pages
         self.prompt_tokens = self.cached_tokens = self.generated_tokens = self.preemptions = 0
@@ -61,12 +68,13 @@ class Scheduler:
 
     @property
     def waiting(self) -> int:
-        return len(self._waiting) + len(self._filled) + len(self.preparing)
+        with_pages = len(self._filled) + self._restoring + len(self._restored)
+        return len(self._waiting) + with_pages + len(self.preparing)
 
     @property
     def waiting_tokens(self) -> int:
         chunked = self._chunked
-        return self._queued_tokens + (len(chunked.tokens) - chunked.computed if chunked else 0)
+        return self._waiting.tokens + (len(chunked.tokens) - chunked.computed if chunked else 0)
 
     def add(self, request: Request) -> None:
         """Queue a new request, or one that `reserve` gave pages to."""
@@ -80,7 +88,7 @@ class Scheduler:
             self._filled[request] = None
         else:
             self.release(request)  # whatever a tier did bring is found in the cache again
-            self._enqueue(request)
+            self._waiting.add(request, first=request.output_len > 0)  # a client watches it stand still
 
     def end(self, request: Request, reason: Reason | None = None, detail: str = "") -> None:
         """End a request in any state. With no reason it is an abort, of which the client is not told."""
@@ -91,13 +99,12 @@ class Scheduler:
         if request.row != NO_ROW:
             self._vacate(request)
         elif request in self._waiting:
-            self._dequeue(request)
-        elif request in self._filled:
-            del self._filled[request]
-            self.release(request)
-        elif request in self.preparing:
-            del self.preparing[request]
-            self.release(request)
+            self._waiting.remove(request)
+        else:
+            for holding in (self._filled, self._restored, self.preparing):
+                if request in holding:
+                    del holding[request]
+                    self.release(request)
 
     def schedule(self) -> Step | None:
         """The next step, which the caller must launch. At most one other may be unfinished."""
@@ -126,18 +133,10 @@ class Scheduler:
         if self._chunked:
             budget = _bounded(budget, self._chunked)
             budget -= self._add_chunk(self._chunked, budget, step, batch)
-        while budget and self._waiting and self._free_rows and not self.starved:
-            request = next(iter(self._waiting))
-            known, budget = len(request.tokens), _bounded(budget, request)
-            if self._whole_prompts and known > budget:
-                break
-            # The last token is always computed, since sampling needs its logits.
-            if self._claim(request, self.cached_prefix(request, known - 1), known):
-                self._dequeue(request)
-                self._give_row(request, step)
-                budget -= self._add_chunk(request, self._share(request, budget, batch), step, batch)
-            else:
-                self.starved = True
+        while budget and self._free_rows and (admitted := self._next_prompt(budget)):
+            budget = _bounded(budget, admitted)
+            self._give_row(admitted, step)
+            budget -= self._add_chunk(admitted, self._share(admitted, budget, batch), step, batch)
 
         if not rows:
             return None
@@ -168,13 +167,43 @@ class Scheduler:
 
         for request in batch.leaving:
             self._settle(request)
+        for call in batch.then:
+            call()
         return batch
+
+    def after_steps(self, call: Callable[[], None]) -> None:
+        """Call this once every page that has a name now has its bytes too."""
+        if self._in_flight:
+            self._in_flight[-1].then.append(call)
+        else:
+            call()
+
+    def preempt_all(self) -> None:
+        """Take all rows, and all pages that no tier is filling. No step may be in flight."""
+        for request in [*filter(None, [self._chunked]), *reversed(self._decoding)]:
+            self._vacate(request)
+        for holding in (self._filled, self._restored):
+            while holding:
+                self._settle(holding.popitem()[0])
+        for request in self.preparing:
+            self.release(request)
+
+    def restored(self, request: Request) -> None:
+        """Take back a request that `restore` took. It may have ended, or given up its pages, meanwhile."""
+        self._restoring -= 1
+        if request.pages and not request.ended:
+            self._restored[request] = None
+        else:
+            self._settle(request)
+
+    def root_of(self, request: Request) -> bytes:
+        return salted(self.root, request.cache_salt)
 
     # A tier fills a request's pages before it is added: `reserve`, `advance`, then `add` or `release`.
 
     def cached_prefix(self, request: Request, tokens: int) -> list[int]:
         """The cached whole pages among the request's first `tokens` tokens."""
-        extend_names(request.names, self.root, request.tokens, self.page_size)
+        extend_names(request.names, self.root_of(request), request.tokens, self.page_size)
         return self.pool.match(request.names[: request.reusable(tokens) // self.page_size])
 
     def reserve(self, request: Request, cached: list[int]) -> bool:
@@ -189,14 +218,14 @@ class Scheduler:
         first, full = request.published, min(computed, len(request.tokens)) // self.page_size
         if full > first:
             if full > len(request.names):
-                extend_names(request.names, self.root, request.tokens, self.page_size)
+                extend_names(request.names, self.root_of(request), request.tokens, self.page_size)
             self.pool.publish(request.pages[first:full], request.names[first:full])
             request.published = full
 
     def release(self, request: Request) -> None:
         """Take its pages away. No step or transfer may still use them."""
         self.advance(request, request.computed)
-        self.pool.release(request.pages)
+        self.pool.release(request.pages, request.output_len if request.started else None)
         request.pages = []
         request.computed = request.published = 0
 
@@ -208,6 +237,25 @@ class Scheduler:
                     self._queue(request)
             except InvalidRequest as error:
                 self.end(request, "invalid", str(error))
+
+    def _next_prompt(self, budget: int) -> Request | None:
+        """The next request to get a row, with its pages."""
+        if self._restored:
+            return self._restored.popitem(last=False)[0]
+        while self._waiting and not self.starved and self._restoring < len(self._free_rows):
+            request = self._waiting.head()
+            known = len(request.tokens)
+            if self._whole_prompts and known > _bounded(budget, request):
+                break
+            # The last token is always computed, since sampling needs its logits.
+            if not self._claim(request, self.cached_prefix(request, known - 1), known):
+                self.starved = True
+                break
+            self._waiting.admit(request)
+            if not self.restore(request):
+                return request
+            self._restoring += 1
+        return None
 
     def _claim(self, request: Request, cached: list[int], tokens: int) -> bool:
         pages = self.pool.claim(cached, -(-tokens // self.page_size), self.running // ROWS_PER_SPARE_PAGE)
@@ -239,6 +287,7 @@ class Scheduler:
         over = total % tile
         if (
             self._waiting
+            or self._restored
             or batch.decodes < tile // 4
             or total < 2 * tile
             or over >= min(needed, tile * 7 // 8)
@@ -253,6 +302,7 @@ class Scheduler:
         step.starts.append(start)
         step.counts.append(end - start)
         batch.chunks.append((request, end))
+        batch.prompt_tokens += end - start
         # Published before they are computed, so the next prompt of this very step can share them.
         self.advance(request, end)
         if end < len(request.tokens):
@@ -275,7 +325,7 @@ class Scheduler:
             return False
         while not self.pool.available:
             self.starved = True
-            if any(batch.leaving for batch in self._in_flight):
+            if self.pool.lent or any(batch.leaving for batch in self._in_flight):
                 return False  # pages are about to come back
             victim = self._chunked or next(reversed(self._decoding))  # the youngest: not in this step yet
             self.preemptions += 1
@@ -307,16 +357,7 @@ class Scheduler:
     def _settle(self, request: Request) -> None:
         self.release(request)
         if not request.ended:  # preempted, and all its tokens are known by now
-            self._enqueue(request)
-            self._waiting.move_to_end(request, last=False)
-
-    def _enqueue(self, request: Request) -> None:
-        self._waiting[request] = None
-        self._queued_tokens += len(request.tokens)
-
-    def _dequeue(self, request: Request) -> None:
-        del self._waiting[request]
-        self._queued_tokens -= len(request.tokens)
+            self._waiting.add(request, first=True)
 
 
 def _bounded(budget: int, request: Request) -> int:

@@ -22,8 +22,8 @@ from tandem.tiers.peer_messages import Offer, Release, Revoked, Span, Subscribe
 class Lease:
     name: str
     request: Request
-    content: bytes
     length: int  # tokens, when it is complete
+    content: bytes = b""  # named with its first pages, as the weights may change while it waits
     tokens: int = 0
     pages: list[int] = field(default_factory=list)
     grown_at: float = 0.0
@@ -47,7 +47,7 @@ class Leases:
         return (client, request_id) in self._by_request
 
     def grant(self, name: str, request: Request) -> None:
-        lease = Lease(name, request, content_name(self._scheduler.root, request.tokens), len(request.tokens))
+        lease = Lease(name, request, len(request.tokens))
         self._by_name[name] = self._by_request[request.client, request.id] = lease
         request.on_computed = partial(self._grow, lease)
 
@@ -97,6 +97,9 @@ class Leases:
         whole, rest = divmod(min(computed, lease.length), self._scheduler.page_size)
         count = whole + bool(rest and computed >= lease.length)  # a partial page only if it is the last
         if added := lease.request.pages[len(lease.pages) : count]:
+            if not lease.content:
+                request = lease.request
+                lease.content = content_name(self._scheduler.root_of(request), request.tokens[: lease.length])
             self._scheduler.pool.share(added)
             lease.pages += added
             lease.tokens = min(count * self._scheduler.page_size, lease.length)
@@ -106,7 +109,7 @@ class Leases:
     def _revoke(self, lease: Lease) -> None:
         del self._by_name[lease.name], self._by_request[lease.request.client, lease.request.id]
         lease.request.on_computed = None
-        self._scheduler.pool.release(lease.pages)
+        self._scheduler.pool.release(lease.pages, lease.request.output_len)
         self._tell(lease.name, Revoked(lease.name))
         self._readers.pop(lease.name, None)
 

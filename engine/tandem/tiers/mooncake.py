@@ -21,6 +21,7 @@ from tandem.tiers.staging import Slot
 GPU_SLOTS = (4, 64 << 20)
 CPU_SLOTS = (2, 8 << 20)
 MAX_ABANDONED_SLOTS = 6
+ATTEMPTS = 2  # the first may find that a pooled connection was closed while it was idle
 
 
 class TransferError(Exception):
@@ -72,17 +73,18 @@ class Mooncake:
                 slot = self._new_slot()
             else:
                 raise TransferError("too many transfers have timed out: restart this worker")
-        started = monotonic()
         if self._pages.is_cuda:
             torch.cuda.set_device(self._pages.device)
-        if self._engine.transfer_sync_read(segment, slot.address, address, pages * self.page_bytes) == 0:
-            return slot
-        # Both outcomes have one code. A transfer that ended sooner than the timeout has failed for good.
-        if monotonic() - started < PEER_SECONDS:
-            self.recycle(slot)
-            raise TransferError(f"Mooncake could not read from {segment} over {self.transport}")
-        self._abandoned.append(slot)
-        raise TransferError(f"Mooncake's read from {segment} over {self.transport} timed out")
+        for _ in range(ATTEMPTS):
+            started = monotonic()
+            if self._engine.transfer_sync_read(segment, slot.address, address, pages * self.page_bytes) == 0:
+                return slot
+            # Both outcomes have one code. A transfer that ended sooner than the timeout has failed for good.
+            if monotonic() - started >= PEER_SECONDS:
+                self._abandoned.append(slot)
+                raise TransferError(f"Mooncake's read from {segment} over {self.transport} timed out")
+        self.recycle(slot)
+        raise TransferError(f"Mooncake could not read from {segment} over {self.transport}")
 
     def recycle(self, slot: Slot) -> None:
         self._incoming.put(slot)

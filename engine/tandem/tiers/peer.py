@@ -1,4 +1,4 @@
-"""The tier that reads other workers' leases.
+"""The tier that reads other workers' leases and caches.
 
 Each peer has a thread that listens for offers. A few lanes, one thread each, take as many queued pages of one
 peer as fit in a slot, whichever requests they are for. Bytes reach device pages only after the source has
@@ -9,6 +9,7 @@ import socket
 import threading
 from collections import deque
 from dataclasses import dataclass, field
+from time import monotonic
 from typing import TYPE_CHECKING, TypeVar
 
 from tandem.protocol.connection import Connection, dial
@@ -17,6 +18,7 @@ from tandem.tiers.peer_messages import (
     LEASE_PATH,
     PEER_SECONDS,
     READ_PATH,
+    Borrow,
     Confirm,
     Confirmed,
     Offer,
@@ -27,7 +29,8 @@ from tandem.tiers.peer_messages import (
     Staged,
     Subscribe,
 )
-from tandem.tiers.tier import Listener, Wanted
+from tandem.tiers.speed import Speed
+from tandem.tiers.tier import Wanted
 
 if TYPE_CHECKING:
     from tandem.tiers.mooncake import Mooncake
@@ -54,9 +57,9 @@ class _Read:
 
 
 class PeerTier:
-    def __init__(self, mooncake: "Mooncake", listener: Listener) -> None:
+    def __init__(self, mooncake: "Mooncake") -> None:
         self._mooncake = mooncake
-        self._listener = listener
+        self.speed = Speed()  # in pages
         self._changed = threading.Condition()  # guards everything below, and every peer and read
         self._peers: dict[tuple[str, int], _Peer] = {}
         self._queue: deque[_Read] = deque()
@@ -71,9 +74,9 @@ class PeerTier:
                 peer = self._peers[address] = _Peer(address)
                 threading.Thread(target=self._listen, args=(peer,), name="peer", daemon=True).start()
             if peer.wanted.setdefault(lease, wanted) is not wanted:
-                self._listener.lost(wanted, "another request reads that lease")
+                wanted.listener.lost(wanted, "another request reads that lease")
             elif peer.link:
-                peer.link.send(encode(Subscribe(lease)))
+                peer.link.send(_opening(wanted))
 
     def read(self, wanted: Wanted, first: int, pages: list[int]) -> None:
         with self._changed:
@@ -81,7 +84,7 @@ class PeerTier:
                 self._queue.append(_Read(wanted, peer, first, pages))
                 self._changed.notify()
             else:
-                self._listener.read_ended(wanted, "the link to the source closed")
+                wanted.listener.read_ended(wanted, "the link to the source closed")
 
     def close(self, wanted: Wanted) -> None:
         with self._changed:
@@ -100,7 +103,7 @@ class PeerTier:
             self._queue.remove(read)
             read.pages, read.error = [], why
             if not read.lanes:
-                self._listener.read_ended(read.wanted, why)
+                read.wanted.listener.read_ended(read.wanted, why)
 
     def _drop(self, peer: _Peer, why: str) -> None:
         """Give up all that is wanted from a peer. The next request for its address starts afresh."""
@@ -109,7 +112,7 @@ class PeerTier:
                 return
             del self._peers[peer.address]
             for wanted in peer.wanted.values():
-                self._listener.lost(wanted, why)
+                wanted.listener.lost(wanted, why)
             self._cancel([read for read in self._queue if read.peer is peer], why)
             while peer.idle:
                 peer.idle.pop().close()
@@ -123,7 +126,7 @@ class PeerTier:
                 link = Connection(sock)
                 with self._changed:
                     peer.link = link
-                    link.send(b"".join(encode(Subscribe(lease)) for lease in peer.wanted))
+                    link.send(b"".join(map(_opening, peer.wanted.values())))
                 try:
                     for message in link.messages(Offer | Revoked):
                         self._hear(peer, message)
@@ -138,11 +141,11 @@ class PeerTier:
         if (wanted := peer.wanted.get(message.lease)) is None:
             return
         if isinstance(message, Revoked):
-            self._listener.lost(wanted, "the source revoked the lease")
+            wanted.listener.lost(wanted, "the source revoked the lease")
         elif message.content != wanted.content:
-            self._listener.lost(wanted, "the lease is for other tokens, or a model of another fingerprint")
+            wanted.listener.lost(wanted, "the lease is for other tokens, or a model of another fingerprint")
         else:
-            self._listener.offered(wanted, message.tokens)
+            wanted.listener.offered(wanted, message.tokens)
 
     def _run_lane(self) -> None:
         while True:
@@ -159,7 +162,7 @@ class PeerTier:
                     read.lanes -= 1
                     read.error = read.error or failure
                     if not read.lanes and not read.pages:
-                        self._listener.read_ended(read.wanted, read.error)
+                        read.wanted.listener.read_ended(read.wanted, read.error)
 
     def _take_batch(self) -> tuple[_Peer, list[_Read], list[Span], list[list[int]]]:
         reads, spans, pages = [], [], []
@@ -186,11 +189,9 @@ class PeerTier:
         """Bring each span into its device pages, and say for which the lease held."""
         mooncake = self._mooncake
         mooncake.start()
-        with self._changed:
-            idle = peer.idle.pop() if peer.idle else None
-        sock = idle or dial(*peer.address, READ_PATH, PEER_SECONDS)
+        started = monotonic()
+        sock, staged = self._stage(peer, Stage(spans, mooncake.transport, mooncake.page_bytes))
         try:
-            staged = _ask(sock, Stage(spans, mooncake.transport, mooncake.page_bytes), Staged)
             if staged.error:
                 raise ConnectionError(staged.error)
             slot = mooncake.read(staged.segment, staged.address, sum(span.pages for span in spans))
@@ -205,11 +206,29 @@ class PeerTier:
             raise
         with self._changed:
             self.received_bytes += len(targets) * mooncake.page_bytes
+            self.speed.observe(len(targets), started)
             if self._peers.get(peer.address) is peer:
                 peer.idle.append(sock)
             else:
                 sock.close()
         return held
+
+    def _stage(self, peer: _Peer, stage: Stage) -> tuple[socket.socket, Staged]:
+        while True:
+            with self._changed:
+                idle = peer.idle.pop() if peer.idle else None
+            sock = idle or dial(*peer.address, READ_PATH, PEER_SECONDS)
+            try:
+                return sock, _ask(sock, stage, Staged)
+            except BaseException as error:
+                sock.close()
+                if not (idle and isinstance(error, ConnectionError)):  # a link may be closed while it is idle
+                    raise
+
+
+def _opening(wanted: Wanted) -> bytes:
+    lease = wanted.source.lease
+    return encode(Borrow(lease, wanted.content, wanted.names) if wanted.names else Subscribe(lease))
 
 
 def _ask(sock: socket.socket, question: Stage | Confirm, kind: type[Answer]) -> Answer:

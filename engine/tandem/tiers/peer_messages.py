@@ -15,6 +15,14 @@ class Subscribe(Struct, tag=True):
     lease: str  # which may not have reached the source yet
 
 
+class Borrow(Struct, tag=True):
+    """Asks for a lease on cached pages: as many of the first names as the source has, in any tier."""
+
+    lease: str
+    content: bytes  # repeated in the offer and the spans
+    names: bytes
+
+
 class Release(Struct, tag=True):
     lease: str
 

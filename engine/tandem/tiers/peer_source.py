@@ -12,19 +12,25 @@ from typing import TYPE_CHECKING
 from tandem.config.errors import SetupError
 from tandem.protocol.connection import Connection
 from tandem.protocol.framing import FrameError, encode
-from tandem.tiers.leases import Leases
-from tandem.tiers.peer_messages import PEER_SECONDS, Confirm, Confirmed, Stage, Staged
+from tandem.tiers.leases import Lease, Leases
+from tandem.tiers.loans import Loan, Loans
+from tandem.tiers.peer_messages import PEER_SECONDS, Confirm, Confirmed, Span, Stage, Staged
 
 if TYPE_CHECKING:
     from tandem.tiers.mooncake import Mooncake
 
 
 class PeerSource:
-    def __init__(self, mooncake: "Mooncake", leases: Leases) -> None:
+    def __init__(self, mooncake: "Mooncake", leases: Leases, loans: Loans) -> None:
         self._mooncake = mooncake
-        self._leases = leases
+        self._leases, self._loans = leases, loans
         self._lock = threading.Lock()
         self.sent_bytes = 0
+
+    @property
+    def idle(self) -> bool:
+        """No batch has a slot, so none reads the device's pages."""
+        return not self._mooncake.segment or self._mooncake.outgoing.qsize() == self._mooncake.lanes
 
     def serve(self, link: Connection) -> None:
         messages = link.messages(Stage | Confirm)
@@ -35,6 +41,9 @@ class PeerSource:
                 link.send(encode(Staged(error=error)))
             else:
                 self._serve_batch(link, stage, messages)
+
+    def _find(self, span: Span) -> Lease | Loan | None:
+        return self._leases.find(span) or self._loans.find(span)
 
     def _objection(self, stage: Stage) -> str:
         mooncake = self._mooncake
@@ -59,9 +68,11 @@ class PeerSource:
         deadline = threading.Timer(2 * PEER_SECONDS, link.close)
         deadline.daemon = True
         try:
-            leases = [self._leases.find(span) for span in stage.spans]
+            leases = [self._find(span) for span in stage.spans]
             pages: list[int | None] = []
-            for span, lease in zip(stage.spans, leases, strict=True):
+            for at, (span, lease) in enumerate(zip(stage.spans, leases, strict=True)):
+                if isinstance(lease, Loan) and not self._loans.stage_stored(lease, span, slot, len(pages)):
+                    leases[at] = None
                 pages += lease.pages[span.first : span.first + span.pages] if lease else [None] * span.pages
             slot.gather(pages)
             link.send(encode(Staged(mooncake.segment, slot.address)))
@@ -74,7 +85,7 @@ class PeerSource:
         with self._lock:
             self.sent_bytes += len(pages) * mooncake.page_bytes
         held = [
-            lease is not None and self._leases.find(span) is lease
+            lease is not None and self._find(span) is lease
             for span, lease in zip(stage.spans, leases, strict=True)
         ]
         link.send(encode(Confirmed(held)))

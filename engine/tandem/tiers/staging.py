@@ -35,6 +35,13 @@ class Slot:
         """Copy place i to device page `pages[i]`."""
         self._copy([(self._pages[there], self._buffer[here]) for here, there in _runs(pages)])
 
+    def place(self, place: int) -> torch.Tensor:
+        return self._buffer[place]
+
+    def put(self, place: int, page: torch.Tensor) -> None:
+        """Copy a page in host memory to a place."""
+        self._copy([(self._buffer[place], page)])
+
     def _copy(self, pairs: list[tuple[torch.Tensor, torch.Tensor]]) -> None:
         if self._stream is None:
             for target, source in pairs:  # on this thread alone: torch would start a thread pool for it

@@ -1,21 +1,26 @@
-"""What a worker asks of anything that holds pages outside its device.
+"""What a worker asks of pages that another process holds.
 
 No call waits. A tier answers through a `Listener`, from any thread. It writes device pages only between a
 `read` and that read's `read_ended`, and a read that ends with no error has brought exactly the right bytes.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
 from tandem.protocol.messages import Source
 
+Post = Callable[[Callable[[], None]], None]  # has the loop's thread run a function
+
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Wanted:
-    """The tokens whose pages one request wants."""
+    """The pages that one reader wants: those of a lease, or with `names` those in the source's cache."""
 
-    content: bytes  # their `content_name`
+    content: bytes  # the `content_name` of a lease's tokens, or the last of the names
     source: Source
+    listener: "Listener"
+    names: bytes = b""
 
 
 class Listener(Protocol):

@@ -75,6 +75,7 @@ def _load_and_serve(worker: "Worker", args: argparse.Namespace, settings: Engine
     gc.disable()  # imports make many objects that live for ever
     from tandem.runner.load import load_runner
     from tandem.tiers.mooncake import Mooncake
+    from tandem.tiers.setup import open_tiers
     from tandem.worker.loop import Loop
 
     gc.freeze()
@@ -84,7 +85,8 @@ def _load_and_serve(worker: "Worker", args: argparse.Namespace, settings: Engine
     if args.role != "mixed":  # a mixed worker starts it if it is ever asked to move pages
         progress(f"starting Mooncake on {mooncake.transport}")
         mooncake.start()
-    loop = Loop(runner, mooncake, worker.links)
+    host = None if runner.capacity.abilities.encoder else open_tiers(runner.pages, settings)  # no KV to keep
+    loop = Loop(runner, mooncake, worker.links, host, settings)
 
     # Requests form no cycles, so the collector has little to find, and its pauses would stall the device.
     gc.freeze()

@@ -6,6 +6,7 @@
 from array import array
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
+from math import inf
 from time import monotonic
 from typing import Protocol
 
@@ -18,8 +19,11 @@ from tandem.scheduler.request import Client, Request
 from tandem.scheduler.scheduler import Scheduler
 from tandem.scheduler.step import Step
 from tandem.scheduler.task import InvalidRequest, Task
+from tandem.tiers.speed import Speed
 from tandem.worker.metrics import Durations, counter, gauge, histogram
 from tandem.worker.validation import make_request
+
+MEASURED_PROMPT_TOKENS = 64  # a step with fewer says little about the speed of computing prompts
 
 
 class Launched(Protocol):
@@ -53,6 +57,8 @@ class Engine:
         self.capacity = runner.capacity
         self.scheduler = Scheduler(runner.capacity)
         self.in_flight: deque[tuple[Launched, float]] = deque()  # with the time of launch
+        self.launches = 0
+        self.prefill_speed = Speed(forget_seconds=inf)  # in tokens
         self._runner = runner
         self._last_finish = 0.0
         self._step_seconds, self._first_token, self._between_tokens = Durations(), Durations(), Durations()
@@ -69,7 +75,7 @@ class Engine:
         request.arrived = monotonic()
         return request
 
-    def turn(self) -> bool:
+    def turn(self, may_launch: bool = True) -> bool:
         """Read one step or launch one, so tokens never wait for a launch. False if neither is due."""
         in_flight = self.in_flight
         if in_flight and in_flight[0][0].unsampled:
@@ -78,11 +84,12 @@ class Engine:
         if len(in_flight) == 2 or (in_flight and in_flight[0][0].done()):
             self.finish()
             return True
-        step = self.scheduler.schedule()
+        step = self.scheduler.schedule() if may_launch else None
         if step is None:
             return False
         now = monotonic()
         in_flight.append((self._runner.launch(step), now))
+        self.launches += 1
         return True
 
     def finish(self) -> None:
@@ -101,6 +108,10 @@ class Engine:
         batch = self.scheduler.finish(tokens)
         now = monotonic()
         self._step_seconds.observe(now - max(launched_at, self._last_finish))
+        if batch.prompt_tokens >= MEASURED_PROMPT_TOKENS:
+            self.prefill_speed.observe(
+                batch.prompt_tokens + batch.decodes, max(launched_at, self._last_finish)
+            )
         if batch.decodes:
             self._between_tokens.observe(now - self._last_finish, batch.decodes)
         for request in batch.sampling[batch.decodes :]:
@@ -133,7 +144,7 @@ class Engine:
         scheduler = self.scheduler
         yield gauge("pages", "Pages of the device cache.", scheduler.pool.size)
         yield counter("prompt_tokens", "Prompt tokens of started requests.", scheduler.prompt_tokens)
-        yield counter("cache_hit_tokens", "Prompt tokens found in the device cache.", scheduler.cached_tokens)
+        yield counter("cache_hit_tokens", "Prompt tokens found in any tier here.", scheduler.cached_tokens)
         yield counter("generated_tokens", "Output tokens.", scheduler.generated_tokens)
         yield counter("preemptions", "Times that a request lost its pages to another.", scheduler.preemptions)
         yield counter("steps", "Steps that have ended.", sum(self._step_seconds.counts))

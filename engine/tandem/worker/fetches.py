@@ -9,7 +9,6 @@ Everything here runs on the loop's thread.
 
 import logging
 from collections import deque
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from time import monotonic
@@ -18,7 +17,7 @@ from tandem.cache.names import content_name
 from tandem.protocol.messages import Source
 from tandem.scheduler.request import Request
 from tandem.scheduler.scheduler import Scheduler
-from tandem.tiers.tier import Listener, Tier, Wanted
+from tandem.tiers.tier import Post, Tier, Wanted
 
 log = logging.getLogger(__name__)
 
@@ -33,6 +32,7 @@ class _Fetch:
     offered: int = 0
     reading_to: int = 0  # tokens, while a read is under way
     open: bool = True
+    discarded: bool = False  # what it has read is not to be used
     resumed_at: float | None = None
     # The first page that it lacks, and the fetches that lack it too: they wait, and then share its pages.
     leads: bytes | None = None
@@ -40,13 +40,7 @@ class _Fetch:
 
 
 class Fetches:
-    def __init__(
-        self,
-        scheduler: Scheduler,
-        make_tier: Callable[[Listener], Tier],
-        post: Callable[[Callable[[], None]], None],
-    ) -> None:
-        """`post` has the loop's thread run a function."""
+    def __init__(self, scheduler: Scheduler, tier: Tier, post: Post) -> None:
         self._scheduler = scheduler
         self._post = post
         self._by_request: dict[Request, _Fetch] = {}
@@ -55,7 +49,7 @@ class Fetches:
         self._leaders: dict[bytes, _Fetch] = {}
         self._warned_at = float("-inf")
         self.fetched_tokens = self.failures = 0
-        self.tier = make_tier(self)
+        self.tier = tier
 
     def __len__(self) -> int:
         return len(self._by_request)
@@ -65,7 +59,7 @@ class Fetches:
         return bool(self._need_pages)
 
     def start(self, request: Request, source: Source) -> None:
-        wanted = Wanted(content_name(self._scheduler.root, request.tokens), source)
+        wanted = Wanted(content_name(self._scheduler.root_of(request), request.tokens), source, self)
         self._by_request[request] = self._by_wanted[wanted] = _Fetch(request, wanted, len(request.tokens))
         self.tier.open(wanted)
 
@@ -86,6 +80,13 @@ class Fetches:
     def abort(self, request: Request) -> None:
         """For a request that has ended."""
         if fetch := self._by_request.get(request):
+            self._close(fetch)
+            self._proceed(fetch)
+
+    def discard_all(self) -> None:
+        """Have every request give up its pages as soon as it can, and be computed."""
+        for fetch in list(self._by_request.values()):
+            fetch.discarded = True
             self._close(fetch)
             self._proceed(fetch)
 
@@ -172,7 +173,7 @@ class Fetches:
                 first, fetch.reading_to = request.computed // size, fetch.offered
                 self.tier.read(fetch.wanted, first, request.pages[first : -(-fetch.offered // size)])
             return
-        if request.ended or request.computed < fetch.length:
+        if request.ended or fetch.discarded or request.computed < fetch.length:
             self._scheduler.release(request)
         if request.ended or fetch.resumed_at is not None:
             del self._by_request[request], self._by_wanted[fetch.wanted]

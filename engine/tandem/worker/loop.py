@@ -4,7 +4,8 @@ Other threads reach it by posting functions to its inbox. It waits for nothing b
 that inbox.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
+from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, field
 from queue import Empty, SimpleQueue
@@ -13,26 +14,38 @@ from typing import TYPE_CHECKING, cast
 
 from prometheus_client.core import Metric
 
+from tandem.config.engine import EngineSettings, Role
 from tandem.protocol.connection import Connection
 from tandem.protocol.framing import encode
-from tandem.protocol.messages import Abort, Command, Ended, Reply, Resume, Submit, ToWorker
+from tandem.protocol.messages import Abort, Command, Ended, Resume, Submit, ToWorker, Watch
 from tandem.protocol.status import Load
 from tandem.scheduler.request import Client
 from tandem.scheduler.task import InvalidRequest
+from tandem.tiers.host import HostTier
 from tandem.tiers.leases import Leases
+from tandem.tiers.loans import Loans
 from tandem.tiers.peer import PeerTier
+from tandem.tiers.peer_messages import Borrow, Offer, Release, Subscribe
 from tandem.tiers.peer_source import PeerSource
+from tandem.worker.command_runner import STILL, CommandRunner, Wait
+from tandem.worker.commands import COMMANDS
 from tandem.worker.engine import Engine, StepRunner
 from tandem.worker.fetches import Fetches
-from tandem.worker.metrics import counter
+from tandem.worker.holdings import Store, Watchers
+from tandem.worker.restores import Restores
+from tandem.worker.tier_metrics import tier_metrics
 
 if TYPE_CHECKING:
+    from tandem.runner.runner import Runner
     from tandem.tiers.mooncake import Mooncake
 
 POLL_SECONDS = 0.0002  # with a step in flight and none to follow, both it and the inbox are watched
 EXPIRY_SECONDS = 0.5
 # A lease that stands in the way is revoked after this. Two workers may be full of leases for each other.
 LEASE_SECONDS = 10.0
+QUIET_SECONDS = 3.0  # how long a drained worker waits for peers that want its cache, unless it is dismissed
+STUCK_SECONDS = 120.0
+MAX_WAITING = 4096
 
 
 @dataclass(slots=True, eq=False)
@@ -40,61 +53,124 @@ class RouterLink:
     connection: Connection
     client: Client = field(default_factory=Client)
     load: Load | None = None  # as the loop last sent it
+    watches: bool = False  # it asked before there was a loop
+    dismissed: bool = False
 
 
 class Loop:
-    def __init__(self, runner: StepRunner, mooncake: "Mooncake", links: set[RouterLink]) -> None:
+    def __init__(
+        self,
+        runner: StepRunner,
+        mooncake: "Mooncake",
+        links: set[RouterLink],
+        host: HostTier | None = None,
+        settings: EngineSettings | None = None,
+    ) -> None:
         """`links` are the routers that are connected; other threads add and remove them."""
         self._inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self.post = self._inbox.put  # safe from any thread, and from a signal handler
+        self.runner, self.settings = cast("Runner", runner), settings or EngineSettings()
         self.engine = Engine(runner)
-        self.scheduler = self.engine.scheduler
-        self.leases = Leases(self.scheduler)
-        self.source = PeerSource(mooncake, self.leases)
-        self.fetches = Fetches(self.scheduler, lambda listener: PeerTier(mooncake, listener), self.post)
+        self.scheduler = scheduler = self.engine.scheduler
+
+        self.host, self.disk = host, host.disk if host else None
+        if host:
+            host.attach(scheduler.pool, self.post)
+        self.peers = PeerTier(mooncake)
+        self.leases, self.loans = Leases(scheduler), Loans(scheduler, host)
+        self.source = PeerSource(mooncake, self.leases, self.loans)
+        self.fetches = Fetches(scheduler, self.peers, self.post)
+        self.restores = Restores(scheduler, host, self.peers, self.engine.prefill_speed, self.post)
+        self._stores: list[Store] = [tier for tier in (scheduler.pool, host and host.pool, self.disk) if tier]
+        self.watchers = Watchers(self._stores)
+        self.commands = CommandRunner(self, COMMANDS)
+
+        self.role: Role = "mixed"
+        self.announce: Callable[[], None] = lambda: None  # sends every router a new `Status`
+        self.paused = False  # no step is launched, and requests queue up
         self.draining = False
         self._links = links
+        self._turned_at = monotonic()
+        self._quiet_since: float | None = None
 
     def run(self) -> None:
         """Serve until `draining` is set and no work is left."""
-        engine, inbox = self.engine, self._inbox
+        engine, inbox, commands = self.engine, self._inbox, self.commands
         expire_at = 0.0
         while True:
             for _ in range(inbox.qsize()):
                 inbox.get()()
             self.leases.flush()  # before the launch, which on a CPU takes a whole step
-            if (now := monotonic()) > expire_at:
+            self._turned_at = now = monotonic()
+            if now > expire_at:
                 expire_at = now + EXPIRY_SECONDS
                 self._expire()
-            worked = engine.turn()
+            worked = bool(commands.running) and commands.advance()
+            worked |= engine.turn(not (self.paused or commands.holds_steps))
             self._flush()
-            worked |= self.fetches.reserve()
+            worked |= not self.paused and self.fetches.reserve()
+            if self.draining and self._drained():
+                return
             if worked:
                 continue
-            if self.draining and not (engine.in_flight or self.load().waiting or len(self.leases)):
-                return
-            watching = engine.in_flight or self.scheduler.preparing
+            watching = engine.in_flight or (self.scheduler.preparing and not self.paused)
             with suppress(Empty):
                 inbox.get(timeout=POLL_SECONDS if watching else EXPIRY_SECONDS)()
 
+    @property
+    def stuck(self) -> bool:
+        """A step has not ended in far too long. A command may take its time. Safe from any thread."""
+        return monotonic() - self._turned_at > STUCK_SECONDS and not self.commands.running
+
     def load(self) -> Load:
         """Safe from any thread."""
-        scheduler, fetches = self.scheduler, self.fetches
+        scheduler = self.scheduler
         return Load(
-            scheduler.running,
-            scheduler.waiting + len(fetches),
-            scheduler.waiting_tokens,
-            scheduler.pool.in_use,
-            fetched_tokens=fetches.fetched_tokens,
+            running=scheduler.running,
+            waiting=scheduler.waiting + len(self.fetches),
+            waiting_tokens=scheduler.waiting_tokens,
+            pages_in_use=scheduler.pool.in_use,
+            prefill_tokens_per_second=round(self.engine.prefill_speed.per_second),
+            fetch_tokens_per_second=round(self.peers.speed.per_second * scheduler.page_size),
+            fetched_tokens=self.fetches.fetched_tokens + self.restores.fetched_tokens,
+            host_hit_tokens=self.restores.host_tokens,
         )
 
     def metrics(self) -> Iterator[Metric]:
         yield from self.engine.metrics()
-        fetches, peers = self.fetches, cast(PeerTier, self.fetches.tier)
-        yield counter("fetched_tokens", "Tokens whose pages came from peers.", fetches.fetched_tokens)
-        yield counter("transfer_received_bytes", "Bytes of pages read from peers.", peers.received_bytes)
-        yield counter("transfer_sent_bytes", "Bytes of pages that peers read.", self.source.sent_bytes)
-        yield counter("failed_transfers", "Fetches that were given up, and computed.", fetches.failures)
+        yield from tier_metrics(self)
+
+    def has_page(self, name: bytes) -> bool:
+        return any(name in store for store in self._stores)
+
+    def flush_cache(self) -> "tuple[int, Future[None] | None]":
+        """Forget every page in every tier. Returns how many, and the deletion of the disk's files."""
+        pages = len({name for store in self._stores for name in store.names()})
+        self.scheduler.pool.flush()
+        if self.host:
+            self.host.flush()
+        return pages, self.disk.flush() if self.disk else None
+
+    def vacate_pool(self) -> Generator[Wait, None, None]:
+        """For a command, once `paused`: ends when nothing holds, reads or writes a device page.
+
+        Requests go back to the queue, and name their pages afresh when they are next scheduled.
+        """
+
+        def vacant() -> bool:
+            self.leases.expire(-1)
+            self.loans.expire(-1)
+            self.fetches.discard_all()
+            self.scheduler.preempt_all()
+            return not self.scheduler.pool.in_use and self.source.idle
+
+        assert self.paused
+        yield STILL
+        if not vacant():
+            yield vacant
+        for link in tuple(self._links):
+            for request in link.client.requests.values():
+                request.names.clear()
 
     def handle(self, link: RouterLink, message: ToWorker) -> None:
         if isinstance(message, Submit):
@@ -104,12 +180,30 @@ class Loop:
         elif isinstance(message, Abort):
             self._abort(link.client, message.id)
         elif isinstance(message, Command):
-            link.connection.send(encode(Reply(message.id, error="no such command", invalid=True)))
+            self.commands.start(link.connection, message)
+        elif isinstance(message, Watch):
+            self.watchers.add(link.connection)
+        else:
+            link.dismissed = True
 
     def router_left(self, link: RouterLink) -> None:
         for request_id in list(link.client.requests):
             self._abort(link.client, request_id)
         self.leases.client_left(link.client)
+        self.watchers.remove(link.connection)
+
+    def handle_reader(self, reader: Connection, message: Subscribe | Borrow | Release) -> None:
+        if isinstance(message, Borrow):
+            if self.paused:  # the device's pages may have no memory behind them
+                return reader.send(encode(Offer(message.lease, message.content, 0)))
+            return self.loans.lend(reader, message)
+        self.leases.handle(reader, message)
+        if isinstance(message, Release):
+            self.loans.take_back(reader, message.lease)
+
+    def reader_left(self, reader: Connection) -> None:
+        self.leases.reader_left(reader)
+        self.loans.reader_left(reader)
 
     def _submit(self, client: Client, submit: Submit) -> None:
         try:
@@ -118,6 +212,9 @@ class Loop:
                 raise InvalidRequest(f"the id {submit.id} is in use on this link")
             if self.draining and not submit.last_resort:
                 return client.ended.append(Ended(submit.id, "refused", "the worker is draining"))
+            is_new = len(submit.tokens) // 4 <= submit.prompt_len  # a stream that has begun must go on
+            if is_new and self.scheduler.waiting + len(self.fetches) >= MAX_WAITING:
+                return client.ended.append(Ended(submit.id, "full", f"{MAX_WAITING} requests are waiting"))
             if submit.lease is not None and submit.lease in self.leases:
                 return client.ended.append(Ended(submit.id, "refused", "that lease exists already"))
             request = self.engine.accept(submit, client)
@@ -127,6 +224,8 @@ class Loop:
             self.leases.grant(submit.lease, request)
         if submit.source:
             self.fetches.start(request, submit.source)
+            if self.paused:  # the weights may be others by the time it runs
+                self.fetches.discard_all()
         else:
             self.scheduler.add(request)
 
@@ -151,6 +250,7 @@ class Loop:
         self.leases.flush()
         if len(self.engine.in_flight) == 2:
             return  # the next turn reads tokens, and one frame a step is enough
+        self.watchers.flush()
         load = self.load()
         for link in tuple(self._links):
             if link.client.has_news or load != link.load:
@@ -159,5 +259,16 @@ class Loop:
 
     def _expire(self) -> None:
         self.fetches.expire()
+        self.restores.expire()
+        self.loans.expire(LEASE_SECONDS)
         if self.draining or self.scheduler.starved or self.fetches.starved:
             self.leases.expire(LEASE_SECONDS)
+
+    def _drained(self) -> bool:
+        load = self.load()
+        if self.engine.in_flight or load.waiting or load.pages_in_use or len(self.leases) or len(self.loans):
+            self._quiet_since = None
+            return False
+        self._quiet_since = self._quiet_since or monotonic()
+        dismissed = all(link.dismissed for link in tuple(self._links)) and not (self.disk and self.disk.busy)
+        return dismissed or monotonic() - self._quiet_since > QUIET_SECONDS

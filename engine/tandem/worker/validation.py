@@ -50,8 +50,10 @@ def make_request(submit: Submit, client: Client, capacity: Capacity) -> Request:
         raise InvalidRequest(f"a token id is outside the vocabulary of {capacity.vocab_size}")
     if submit.source and submit.lease is not None:
         raise InvalidRequest("a request has a lease or a source, not both")
-    if submit.source and not 0 < submit.source.port < 65536:
-        raise InvalidRequest(f"the source's port {submit.source.port} is not from 1 to 65535")
+    if submit.source and submit.peer:
+        raise InvalidRequest("a request has a peer or a source, not both")
+    if (other := submit.source or submit.peer) and not 0 < other.port < 65536:
+        raise InvalidRequest(f"the other worker's port {other.port} is not from 1 to 65535")
     return Request(
         id=submit.id,
         client=client,
@@ -60,6 +62,9 @@ def make_request(submit: Submit, client: Client, capacity: Capacity) -> Request:
         max_len=min(submit.prompt_len + submit.max_tokens, capacity.max_model_len),
         sampling=_checked(submit.sampling, capacity.vocab_size),
         stop_tokens=submit.stop_tokens,
+        priority=submit.priority,
+        cache_salt=submit.cache_salt,
+        peer=submit.peer,
     )
 
 

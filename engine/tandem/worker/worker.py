@@ -13,9 +13,9 @@ from prometheus_client.core import Metric
 from tandem.config.engine import Role
 from tandem.protocol.connection import Connection
 from tandem.protocol.framing import ROUTER_PATH, encode
-from tandem.protocol.messages import HEARTBEAT_SECONDS, Ended, Output, Submit, ToWorker
+from tandem.protocol.messages import HEARTBEAT_SECONDS, Command, Ended, Output, Reply, Submit, ToWorker, Watch
 from tandem.protocol.status import Load, State, Status
-from tandem.tiers.peer_messages import LEASE_PATH, READ_PATH, Release, Subscribe
+from tandem.tiers.peer_messages import LEASE_PATH, READ_PATH, Borrow, Release, Subscribe
 from tandem.worker.loop import Loop, RouterLink
 from tandem.worker.metrics import Exposition, gauge
 from tandem.worker.server import Server
@@ -35,7 +35,7 @@ class Worker:
             host,
             port,
             pages={
-                "/live": lambda: (200, "text/plain", b"live\n"),
+                "/live": self._live,
                 "/ready": self._ready,
                 "/status": lambda: (200, "application/json", msgspec.json.encode(self.status())),
                 "/metrics": lambda: (200, CONTENT_TYPE_LATEST, Exposition(self._metrics).render()),
@@ -56,7 +56,8 @@ class Worker:
 
     def status(self) -> Status:
         loop = self.loop
-        status = partial(Status, self._name, os.getpid(), self._role, revision=self._revision)
+        role = loop.role if loop else self._role
+        status = partial(Status, self._name, os.getpid(), role, revision=self._revision)
         if loop is None:
             return status("starting", Load(), self._progress)
         return status(self.state, loop.load(), "", loop.engine.capacity)
@@ -67,8 +68,12 @@ class Worker:
 
     def serve(self, loop: Loop) -> None:
         """Become ready, and run the loop on this thread until it has drained."""
+        loop.role, loop.announce = self._role, self._announce
         self.loop = loop
         self._announce()
+        for link in tuple(self.links):
+            if link.watches:
+                loop.handle(link, Watch())
         loop.run()
         self._stopped.set()
         deadline = monotonic() + LINGER_SECONDS
@@ -90,11 +95,20 @@ class Worker:
     def _beat(self) -> None:
         """On its own thread, so that a long step is not taken for death."""
         while not self._stopped.wait(HEARTBEAT_SECONDS * 0.8):
+            if self.loop and self.loop.stuck:
+                continue  # so routers take its streams elsewhere
             for link in tuple(self.links):
                 link.connection.send(encode(Output(self._load())))
 
     def _load(self) -> Load:
         return self.loop.load() if self.loop else Load()
+
+    def _live(self) -> tuple[int, str, bytes]:
+        return (
+            (503, "text/plain", b"stuck\n")
+            if self.loop and self.loop.stuck
+            else (200, "text/plain", b"live\n")
+        )
 
     def _ready(self) -> tuple[int, str, bytes]:
         state = self.state
@@ -116,23 +130,26 @@ class Worker:
             self.links.add(link)
         try:
             for message in connection.messages(ToWorker):
+                link.watches |= isinstance(message, Watch)
                 if loop := self.loop:
                     loop.post(partial(loop.handle, link, message))
                 elif isinstance(message, Submit):
                     refusal = Ended(message.id, "refused", "the worker is still starting")
                     connection.send(encode(Output(Load(), ended=[refusal])))
+                elif isinstance(message, Command):
+                    connection.send(encode(Reply(message.id, error="the worker is still starting")))
         finally:
+            self.links.discard(link)
             if loop := self.loop:
                 loop.post(partial(loop.router_left, link))
-            self.links.discard(link)
 
     def _serve_leases(self, connection: Connection) -> None:
         if loop := self.loop:
             try:
-                for message in connection.messages(Subscribe | Release):
-                    loop.post(partial(loop.leases.handle, connection, message))
+                for message in connection.messages(Subscribe | Borrow | Release):
+                    loop.post(partial(loop.handle_reader, connection, message))
             finally:
-                loop.post(partial(loop.leases.reader_left, connection))
+                loop.post(partial(loop.reader_left, connection))
 
     def _serve_reads(self, connection: Connection) -> None:
         if self.loop:
