@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from transformers import AutoTokenizer
 
 from fake_worker import CAPACITY, Call, FakeWorker, eventually, run_router, text_model, tokens_of, words
-from tandem.api.generate import MAX_BODY_BYTES
+from tandem.api.guards.body import MAX_BODY_BYTES
 from tandem.protocol.framing import encode
 from tandem.protocol.messages import Abort, Output, Sampling, Submit
 from tandem.protocol.status import Load
@@ -148,7 +148,7 @@ BAD = [
     (("/v1/completions", b""), "not valid JSON"),
     (("/v1/completions", b"prompt=hi"), "not valid JSON"),
     (("/v1/completions", b'{"prompt": "\xff"}'), "not valid JSON"),
-    (("/v1/completions", b"[" * 100_000), "not valid JSON"),
+    (("/v1/completions", b"[" * 100_000), "128 levels"),
     (("/v1/completions", b'{"prompt": "a", "seed": %b}' % (b"9" * 9000)), "not valid JSON"),
     (("/v1/completions", b"[]"), "JSON object"),
     (("/v1/completions", b"{}"), "`prompt`"),
@@ -158,7 +158,6 @@ BAD = [
     *((completion(prompt=empty), "empty") for empty in ("", [], [[]], [""])),
     *((completion(prompt=[5, id]), "0 to 511") for id in (512, -1, 2**31, 10**30, 1.5, True, None, "a", [1])),
     (completion(prompt=7), "`prompt`"),
-    (completion(prompt=["a", "b"]), "batch"),
     (completion(prompt=[5] * 1024), "context length is 1024"),
     (completion(prompt="long " * 500_000), "context length is 1024"),
     (completion(max_tokens=1023), "can be 1022"),
@@ -173,14 +172,9 @@ BAD = [
     (completion(stop=["a"] * 65), "at most 64"),
     (completion(stop_token_ids=[512]), "`stop_token_ids`"),
     (completion(stream_options=3), "`stream_options`"),
-    (completion(n=2), "`n` is not supported"),
-    (completion(logprobs=0), "`logprobs` is not supported"),
     (completion(temprature=0), "`temprature` is not supported"),
-    (chat(tools=[{"type": "function"}]), "`tools` is not supported"),
-    (chat(response_format={"type": "json_object"}), "`response_format` is not supported"),
     (chat(messages=[]), "`messages`"),
     (chat(messages=["hi"]), "`messages.0`"),
-    (chat(messages=[{"role": "user"}]), "`messages.0.content`"),
     (chat(messages=[{"role": "king", "content": "hi"}]), "`messages.0.role`"),
     (chat(messages=[{"role": "user", "content": [3]}]), "`messages.0.content.0`"),
     (chat(messages=[{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}]), "`image_url`"),

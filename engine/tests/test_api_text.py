@@ -12,17 +12,17 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from tandem.api.detokenizer import detokenizers
 from tandem.api.errors import ApiError
-from tandem.api.prepare import tokenize
-from tandem.api.schema import ChatRequest, parse
+from tandem.api.schema.base import validate
+from tandem.api.schema.chat import ChatRequest
 from tandem.api.stops import Stops
+from tandem.api.template import Template
 from tandem.api.tokenizer import Tokenizer
 from tandem.config.errors import SetupError
-from tandem.router.fleet import Limits
+from tandem.config.router import RouterSettings
 from tandem.weights.source import model_folder
 from tiny_models import SMOL
 
 seeded = settings(derandomize=True, deadline=None, max_examples=200)
-LIMITS = Limits(max_model_len=4096, vocab_size=50_000)
 TEXTS = st.text(st.sampled_from("ab ,.'\n\t\"\\%é世界🦊\u200d"), max_size=30)
 
 
@@ -129,8 +129,13 @@ def save(folder, template, **config):
     return folder
 
 
-def chat(*messages):
-    return parse(ChatRequest, json.dumps({"messages": messages}).encode())
+def render(tokenizer, *messages, settings=None, **fields):
+    request = validate(ChatRequest, {"messages": list(messages), **fields})
+    return Template(tokenizer, RouterSettings(**settings or {})).render(request.messages, request)
+
+
+def chat(tokenizer, *messages):
+    return tokenizer.encode(render(tokenizer, *messages), False, 4096)
 
 
 @pytest.mark.parametrize("model", ["smol", "adds a start token"])
@@ -146,13 +151,13 @@ def test_prompts_and_chats_are_tokenized_as_by_transformers(model, tmp_path):
         "{{ 1 + 1 }}",
         "ab " * 900,
     ]:
-        assert tokenize(text, ours, LIMITS) == theirs(text).input_ids
+        assert ours.encode(text, True, 4096) == theirs(text).input_ids
         messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": text}]
         expected = theirs.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
-        assert tokenize(chat(*messages), ours, LIMITS) == expected
+        assert chat(ours, *messages) == expected
         assert expected[:2] != [1, 1]
         parts = {"role": "user", "content": [{"type": "text", "text": text}]}
-        assert tokenize(chat({"role": "developer", "content": "Be brief."}, parts), ours, LIMITS) == expected
+        assert chat(ours, {"role": "developer", "content": "Be brief."}, parts) == expected
 
 
 def test_only_a_text_that_cannot_fit_is_refused_by_its_start():
@@ -172,7 +177,7 @@ def test_only_a_text_that_cannot_fit_is_refused_by_its_start():
 )
 def test_a_template_that_fails_is_a_bad_request(tmp_path, template, complaint):
     with pytest.raises(ApiError, match=complaint) as error:
-        Tokenizer(save(tmp_path, template)).render([{"role": "user", "content": "a"}])
+        render(Tokenizer(save(tmp_path, template)), {"role": "user", "content": "a"})
     assert error.value.status == 400
 
 

@@ -13,6 +13,7 @@ import pytest
 from fake_worker import Call, FakeWorker, eventually, run_router, text_model, words
 from tandem.api.app import build_app
 from tandem.config.errors import SETUP_EXIT_CODE
+from tandem.config.keys import Keys
 from tandem.config.router import RouterSettings
 from tandem.protocol.messages import Abort, Submit
 from tandem.protocol.status import Load
@@ -104,7 +105,8 @@ def test_sigterm_finishes_open_streams_over_ipv6_where_there_is_any():
 )
 def test_admin_answers_on_loopback_only(peer, status):
     async def ask():
-        app = build_app("tiny", None, Dispatcher(RouterSettings()), wait_for_all=False)
+        settings = RouterSettings(request_log="off")
+        app = build_app("tiny", text_model(), settings, Keys(), Dispatcher(settings), wait_for_all=False)
         async with httpx.AsyncClient(transport=httpx.ASGITransport(app, client=(peer, 1))) as http:
             return await http.get("http://router/admin/workers", headers={"x-forwarded-for": "127.0.0.1"})
 

@@ -1,29 +1,49 @@
 """The router's routes. Every failure, a wrong path included, is answered in OpenAI's error shape."""
 
-import ipaddress
 import time
+from pathlib import Path
 from typing import Any
 
-from fastapi import APIRouter, Depends, FastAPI, Request, Response
+from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 
 from tandem.api.admin import admin_routes
 from tandem.api.errors import ApiError, unavailable
-from tandem.api.generate import Generator
-from tandem.api.tokenizer import Tokenizer
+from tandem.api.guards.access import Access
+from tandem.api.guards.gate import Gate
+from tandem.api.guards.request_log import RequestLog
+from tandem.api.routes.call import Served
+from tandem.api.routes.table import OTHER_PATHS, ROUTES, openapi
+from tandem.api.training import training_routes
+from tandem.config.keys import Keys
+from tandem.config.router import RouterSettings
 from tandem.router.dispatcher import Dispatcher
 
 
-def build_app(model: str, tokenizer: Tokenizer, dispatcher: Dispatcher, wait_for_all: bool) -> FastAPI:
+def build_app(
+    model: str, folder: Path, settings: RouterSettings, keys: Keys, dispatcher: Dispatcher, wait_for_all: bool
+) -> Gate:
+    served = Served(settings.served_model_name or model, folder, settings, dispatcher)
+    log = None if settings.request_log == "off" else RequestLog(with_bodies=settings.request_log == "prompts")
+    tracer = None
+    if settings.otlp_endpoint:
+        from tandem.api.guards.tracing import Tracer
+
+        tracer = Tracer(settings.otlp_endpoint, served.name)
+    return Gate(_routes(served, wait_for_all), Access(keys), log, tracer)
+
+
+def _routes(served: Served, wait_for_all: bool) -> FastAPI:
     app = FastAPI(openapi_url=None)
-    fleet = dispatcher.fleet
-    generator = Generator(model, tokenizer, dispatcher)
-    card = {"id": model, "object": "model", "created": int(time.time()), "owned_by": "tandem"}
+    dispatcher, fleet = served.dispatcher, served.dispatcher.fleet
+    card = {"id": served.name, "object": "model", "created": int(time.time()), "owned_by": "tandem"}
 
     # Plain routes, matched first: they read their own bodies, and need nothing injected.
-    app.add_route("/v1/completions", generator.completion, ["POST"])
-    app.add_route("/v1/chat/completions", generator.chat, ["POST"])
+    for path in [*ROUTES, *OTHER_PATHS]:
+        route, _ = ROUTES[OTHER_PATHS.get(path, path)]
+        app.add_route(path, served.endpoint(route), ["POST"])
+    app.get("/openapi.json")(openapi)
 
     def model_card() -> dict[str, Any]:
         return card | {"max_model_len": fleet.limits.max_model_len if fleet.limits else None}
@@ -34,7 +54,7 @@ def build_app(model: str, tokenizer: Tokenizer, dispatcher: Dispatcher, wait_for
 
     @app.get("/v1/models/{name:path}")
     async def one_model(name: str) -> dict[str, Any]:
-        generator.check_model(name)
+        served.check_name(name)
         return model_card()
 
     @app.get("/health")
@@ -54,9 +74,8 @@ def build_app(model: str, tokenizer: Tokenizer, dispatcher: Dispatcher, wait_for
     async def metrics() -> Response:
         return Response(dispatcher.metrics.render(), media_type=CONTENT_TYPE_LATEST)
 
-    admin = APIRouter(prefix="/admin", dependencies=[Depends(_loopback_only)])
-    admin.include_router(admin_routes(dispatcher))
-    app.include_router(admin)
+    app.include_router(admin_routes(dispatcher), prefix="/admin")  # which the gate guards
+    app.include_router(training_routes(fleet), prefix="/admin")
 
     @app.exception_handler(ApiError)
     async def api_error(_: Request, error: ApiError) -> Response:
@@ -65,14 +84,6 @@ def build_app(model: str, tokenizer: Tokenizer, dispatcher: Dispatcher, wait_for
     @app.exception_handler(HTTPException)
     async def no_route(request: Request, error: HTTPException) -> Response:
         message = f"{error.detail}: {request.method} {request.scope['path']:.200}"
-        response = ApiError(message, status=error.status_code).response()
-        response.headers.update(error.headers or {})
-        return response
+        return ApiError(message, status=error.status_code, headers=error.headers).response()
 
     return app
-
-
-async def _loopback_only(request: Request) -> None:
-    # A dual-stack socket shows an IPv4 peer as ::ffff:a.b.c.d.
-    if not (request.client and ipaddress.ip_address(request.client.host.removeprefix("::ffff:")).is_loopback):
-        raise ApiError("/admin answers on loopback only", status=403)

@@ -4,9 +4,10 @@ The pieces that a detokenizer returns add up to the tokenizer's decoding of all 
 tokens. Text that a later token could still change, such as part of a character, is held back.
 """
 
+import functools
 import re
 from codecs import utf_8_decode
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 
@@ -41,11 +42,21 @@ class Pieces:
         return self._native.decode(tokens)
 
 
+@functools.cache
 def _byte_alphabet() -> dict[str, int]:
     """Printable Latin-1 bytes stand for themselves, and the others, in order, are U+0100 onwards."""
     printable = {*range(0x21, 0x7F), *range(0xA1, 0x100)} - {0xAD}
     others = sorted(set(range(256)) - printable)
     return {chr(byte): byte for byte in printable} | {chr(256 + i): byte for i, byte in enumerate(others)}
+
+
+def piece_bytes(piece: str, byte_level: bool) -> bytes:
+    """What an entry of the vocabulary stands for, apart from any tokens around it."""
+    if byte_level and (alphabet := _byte_alphabet()).keys() >= set(piece):
+        return bytes(alphabet[character] for character in piece)
+    if Windowed.BYTE.fullmatch(piece):
+        return bytes.fromhex(piece[3:5])
+    return piece.replace("\u2581", " ").encode()
 
 
 def byte_table(pieces: Pieces) -> list[str | bytes]:
@@ -89,6 +100,20 @@ class ByteLevel:
     def flush(self) -> str:
         held, self._held = self._held, b""
         return held.decode(errors="replace")
+
+
+class Showing:
+    """Writes out some special tokens, which the detokenizer inside it would skip."""
+
+    def __init__(self, inner: Detokenizer, texts: Mapping[int, str]) -> None:
+        self._inner, self._texts = inner, texts
+
+    def push(self, token: int) -> str:
+        text = self._texts.get(token)
+        return self._inner.push(token) if text is None else self._inner.flush() + text
+
+    def flush(self) -> str:
+        return self._inner.flush()
 
 
 class Windowed:

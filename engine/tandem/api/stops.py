@@ -8,18 +8,22 @@ from bisect import bisect_left
 
 
 class Stops:
-    def __init__(self, strings: list[str]) -> None:
+    def __init__(self, strings: list[str], keep: bool = False) -> None:
+        """With `keep`, the text ends after the stop string instead."""
+        self._keep = keep
         self._strings = sorted(strings)
         self._held = ""
         self.found = False
+        self.match = ""
 
     def push(self, piece: str) -> str:
         """The text that is now known to come before any stop string."""
         text = self._held + piece
         matches = [(at + len(string), at) for string in self._strings if (at := text.find(string)) >= 0]
         if matches:
-            self.found, self._held = True, ""
-            return text[: min(matches)[1]]
+            end, start = min(matches)
+            self.found, self.match, self._held = True, text[start:end], ""
+            return text[: end if self._keep else start]
         safe = next((at for at in range(len(text)) if self._starts_one(text[at:])), len(text))
         self._held = text[safe:]
         return text[:safe]

@@ -8,13 +8,35 @@ from tandem.config.base import Settings
 
 
 class RouterSettings(Settings):
-    """How a router names the model and places requests."""
+    """How a router names the model, reads and writes its text, and places requests."""
 
     served_model_name: str | None = Field(
         None, min_length=1, description="The model's name in the API. Default: `model` as it was given."
     )
     split: Literal["auto", "always"] = Field(
         "auto", description="When a prefill worker computes the prompt for a decode worker."
+    )
+    chat_template: str | None = Field(
+        None,
+        min_length=1,
+        description="A Jinja chat template, or a file that holds one. Default: the model's.",
+    )
+    tool_parser: Literal["auto", "hermes", "llama3", "mistral", "deepseek", "granite"] = Field(
+        "auto", description="How the model writes tool calls. `auto` goes by the chat template."
+    )
+    reasoning_parser: Literal["auto", "none", "think", "mistral"] = Field(
+        "auto", description="How the model marks its reasoning. `auto` goes by the chat template."
+    )
+    sampling_defaults: Literal["model", "openai"] = Field(
+        "model", description="Whether the model's generation_config.json fills in what a request leaves out."
+    )
+    request_log: Literal["off", "summary", "prompts"] = Field(
+        "summary", description="A line of JSON for each request. `prompts` adds the start of its body."
+    )
+    otlp_endpoint: str | None = Field(
+        None,
+        pattern=r"^https?://[^ ]+$",
+        description="An OpenTelemetry collector's OTLP/HTTP address, for traces. Default: no traces.",
     )
     max_waiting: int = Field(
         1024,

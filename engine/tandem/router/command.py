@@ -4,6 +4,7 @@ This is what a router pod runs, and what `tandem serve` starts beside its worker
 """
 
 import argparse
+import contextlib
 import logging
 import os
 import signal
@@ -11,6 +12,7 @@ import sys
 
 from tandem.config.errors import SetupError
 from tandem.config.flags import add_flags, from_flags
+from tandem.config.keys import add_key_flags, keys_from
 from tandem.config.router import RouterSettings
 
 
@@ -49,6 +51,7 @@ def _parser() -> argparse.ArgumentParser:
         "--wait-for-all", action="store_true", help="Fail /health until each --worker has been ready once."
     )
     add_flags(parser, RouterSettings, "router")
+    add_key_flags(parser)
     return parser
 
 
@@ -60,7 +63,7 @@ def hide_torch() -> None:
 
 def main(argv: list[str]) -> int:
     args = _parser().parse_args(argv)
-    settings = from_flags(RouterSettings, args)
+    settings, keys = from_flags(RouterSettings, args), keys_from(args)
     if args.wait_for_all and args.discover:
         raise SetupError("--wait-for-all needs a list of workers: give --worker in place of --discover")
     # While it serves, uvicorn takes the signal, finishes the open streams, and then passes it on to this.
@@ -72,18 +75,18 @@ def main(argv: list[str]) -> int:
 
     from tandem.api.app import build_app
     from tandem.api.server import listen, serve
-    from tandem.api.tokenizer import Tokenizer
     from tandem.router import discovery
     from tandem.router.dispatcher import Dispatcher
     from tandem.router.link import Address
     from tandem.weights.source import model_folder
 
-    tokenizer = Tokenizer(model_folder(args.model, weights=False))
+    folder = model_folder(args.model, weights=False)
     dispatcher = Dispatcher(settings)
-    app = build_app(settings.served_model_name or args.model, tokenizer, dispatcher, args.wait_for_all)
+    app = build_app(args.model, folder, settings, keys, dispatcher, args.wait_for_all)
     if args.discover:
         listings = discovery.from_dns(Address(*args.discover))
     else:
         listings = discovery.fixed([Address(*worker) for worker in args.worker])
-    serve(app, listen(args.host, args.port), beside=dispatcher.run(listings))
+    with contextlib.closing(app):
+        serve(app, listen(args.host, args.port), beside=dispatcher.run(listings))
     return 0

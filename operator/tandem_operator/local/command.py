@@ -9,6 +9,7 @@ from pydantic import ValidationError
 from tandem.config.engine import EngineSettings, Role
 from tandem.config.errors import SetupError
 from tandem.config.flags import add_flags, from_flags
+from tandem.config.keys import add_key_flags, keys_from
 from tandem.config.router import RouterSettings
 from tandem.config.service import PVC_SCHEME, PoolSpec, ServiceSpec
 
@@ -19,12 +20,12 @@ def main(argv: list[str]) -> int:
     from tandem_operator.local.supervisor import serve
 
     args = parser().parse_args(argv)
-    spec = spec_from(args)
+    spec, keys = spec_from(args), keys_from(args)
     if not importlib.util.find_spec("torch"):
         raise SetupError(
             "workers need torch: install Tandem with its cpu or gpu extra, as in `pip install '.[gpu]'`"
         )
-    serve(spec, args.host, args.port)
+    serve(spec, args.host, args.port, keys)
     return 0
 
 
@@ -46,6 +47,7 @@ def parser() -> argparse.ArgumentParser:
     add("--decode", type=int, metavar="N", help="Workers that fetch a prompt's pages and generate.")
     add_flags(parser, EngineSettings, "engine")
     add_flags(parser, RouterSettings, "router")
+    add_key_flags(parser)
     return parser
 
 

@@ -36,12 +36,12 @@ class Display:
                     self.say(name, text)
         self._shown = dict(doing)
 
-    def ready(self, url: str, model: str, chat: bool) -> None:
+    def ready(self, url: str, model: str, chat: bool, keyed: bool = False) -> None:
         self.close()
         with contextlib.suppress(OSError):
             print(
                 f"\nServing {model} at {url}/v1 (ready in {time.monotonic() - self._start:.1f} s). Try:\n\n"
-                f"{curl_request(url, model, chat)}\n\nCtrl-C stops it.",
+                f"{curl_request(url, model, chat, keyed)}\n\nCtrl-C stops it.",
                 flush=True,
             )
 

@@ -4,8 +4,10 @@ import json
 import shlex
 from pathlib import Path
 
+from tandem.config.keys import API_KEY
 
-def curl_request(url: str, model: str, chat: bool) -> str:
+
+def curl_request(url: str, model: str, chat: bool, keyed: bool = False) -> str:
     """A request to paste into a POSIX shell, whatever characters the model's name holds."""
     if chat:
         path = "chat/completions"
@@ -13,8 +15,9 @@ def curl_request(url: str, model: str, chat: bool) -> str:
     else:
         path, fields = "completions", {"prompt": "The sky is blue because"}
     body = json.dumps({"model": model, **fields, "max_tokens": 64})
+    key = f' -H "Authorization: Bearer ${API_KEY}"' if keyed else ""
     return (
-        f"curl {shlex.quote(f'{url}/v1/{path}')} -H 'Content-Type: application/json' \\\n"
+        f"curl {shlex.quote(f'{url}/v1/{path}')} -H 'Content-Type: application/json'{key} \\\n"
         f"  -d {shlex.quote(body)}"
     )
 

@@ -15,6 +15,7 @@ from collections.abc import Iterator
 
 from tandem.config.engine import Role
 from tandem.config.flags import to_flags
+from tandem.config.keys import ADMIN_KEY, API_KEY, Keys
 from tandem.config.service import ServiceSpec
 from tandem_operator.local import hardware
 from tandem_operator.local.display import Display
@@ -29,15 +30,17 @@ TICK = 0.1
 GRACE = 5.0  # seconds from SIGTERM to SIGKILL
 
 
-def serve(spec: ServiceSpec, host: str, port: int) -> None:
+def serve(spec: ServiceSpec, host: str, port: int, keys: Keys) -> None:
     """Run the service until a signal stops it. Raises SetupError."""
     with contextlib.ExitStack() as ports:
-        asyncio.run(Supervisor(spec, ports.enter_context(reserve(host, port)), ports).run())
+        asyncio.run(Supervisor(spec, ports.enter_context(reserve(host, port)), ports, keys).run())
 
 
 class Supervisor:
-    def __init__(self, spec: ServiceSpec, front: socket.socket, ports: contextlib.ExitStack) -> None:
-        self._spec = spec
+    def __init__(
+        self, spec: ServiceSpec, front: socket.socket, ports: contextlib.ExitStack, keys: Keys
+    ) -> None:
+        self._spec, self._keys = spec, keys
         self._address = reachable(front)
         self._display = Display()
         self._signals = 0
@@ -49,7 +52,9 @@ class Supervisor:
         flags = [f"--host={host}", f"--port={port}", "--wait-for-all", *to_flags(spec.router.settings())]
         flags += [f"--worker={host}:{port}" for host, port in addresses.values()]
         command = [*TANDEM, "router", *flags, "--", spec.model]
-        self._router = RouterSlot("router", self._address, command, os.environ, self._display.say)
+        self._router = RouterSlot(
+            "router", self._address, command, os.environ | keys.environment(), self._display.say
+        )
         self._slots = [self._router, *self._workers.values()]
 
     def _worker_slots(self, addresses: dict[str, tuple[str, int]]) -> Iterator[Slot]:
@@ -61,7 +66,9 @@ class Supervisor:
             flags = [f"--host={host}", f"--port={port}", f"--role={role}", f"--id={name}"]
             flags += [f"--transport={share.transport}", *to_flags(share.engine)]
             command = [*TANDEM, "worker", *flags, "--", self._spec.model]
-            env = hardware.environment(share, os.environ)
+            env = hardware.environment(
+                share, {k: v for k, v in os.environ.items() if k not in (API_KEY, ADMIN_KEY)}
+            )
             yield WorkerSlot(name, (host, port), command, env, self._display.say)
 
     async def run(self) -> None:
@@ -109,7 +116,8 @@ class Supervisor:
         host, port = self._address
         url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
         name = self._spec.router.served_model_name or self._spec.model
-        self._display.ready(url, name, has_chat_template(self._spec.model))
+        chat = bool(self._spec.router.chat_template) or has_chat_template(self._spec.model)
+        self._display.ready(url, name, chat, keyed=bool(self._keys.api))
 
     async def _stop(self) -> None:
         """Ask every child to end. Those that take too long, or until a second signal, are killed."""

@@ -1,0 +1,1 @@
+"""From streams of tokens to an HTTP response."""

@@ -1,0 +1,71 @@
+"""POST /v1/chat/completions and /v1/responses, which is a chat in other words."""
+
+from starlette.responses import Response
+
+from tandem.api.errors import ApiError, unsupported
+from tandem.api.grammar.output import Calls, output_grammar
+from tandem.api.guards.body import decode
+from tandem.api.parsers.message import Syntax
+from tandem.api.parsers.reasoning import reasoning_after
+from tandem.api.prepare import Preparer, Wishes
+from tandem.api.routes.call import Call, Served
+from tandem.api.schema.chat import ChatRequest, NamedTool
+from tandem.api.schema.responses import read_responses
+from tandem.api.shapes.chat import ChatShape
+from tandem.api.shapes.responses import ResponsesShape
+
+
+async def chat(call: Call) -> Response:
+    served, request = call.served, await call.parse(ChatRequest)
+    preparer = await _prepared(call, request)
+    return call.answer(ChatShape(served.name, served.tokenizer, request, preparer.choices), request.stream)
+
+
+async def responses(call: Call) -> Response:
+    served = call.served
+    request, as_chat = await call.work(lambda: read_responses(decode(call.body)))
+    served.check_name(request.model)
+    [choice] = (await _prepared(call, as_chat, parsed=True)).choices
+    return call.answer(
+        ResponsesShape(served.name, served.tokenizer, request, as_chat, choice), request.stream
+    )
+
+
+async def _prepared(call: Call, request: ChatRequest, parsed: bool = False) -> Preparer:
+    """With `parsed`, the choices give pieces even where there is nothing to parse."""
+    preparer = await call.preparer()
+    await call.work(_prepare, call.served, request, preparer, parsed)
+    await call.check_grammars(preparer)
+    return preparer
+
+
+def _prepare(served: Served, request: ChatRequest, preparer: Preparer, parsed: bool) -> None:
+    template, calls = served.template, _calls(request)
+    if request.top_logprobs and not request.logprobs:
+        raise ApiError("`top_logprobs` needs `logprobs: true`", "top_logprobs")
+    text = template.render(request.messages, request)
+    continued = request.messages[-1].content if request.continue_final_message else None
+    reasoning = reasoning_after(template.reasoning, text, continued)
+    wishes = Wishes("messages", continues_text=bool(continued), reports_tokens=request.logprobs)
+    if calls:
+        names = frozenset(function.name for function in calls.functions)
+        parallel = request.parallel_tool_calls and not isinstance(request.tool_choice, NamedTool)
+        wishes.syntax = Syntax(reasoning, template.tool_format, names, parallel)
+    elif reasoning or parsed:
+        wishes.syntax = Syntax(reasoning)
+    if calls and not (calls.required or template.reads_free_calls):
+        message = "this model's tool format is unknown: set --tool-parser, or `tool_choice` to required"
+        raise unsupported(message, "tools")
+    wishes.grammar = output_grammar(request, served.tokenizer, wishes.syntax, calls)
+    if request.logprobs:
+        wishes.rows = {"logprobs": request.top_logprobs}
+    preparer.add(request, preparer.tokens(text, request.add_special_tokens), wishes)
+
+
+def _calls(request: ChatRequest) -> Calls | None:
+    functions, choice = [tool.function for tool in request.tools or ()], request.tool_choice
+    if isinstance(choice, NamedTool):
+        functions = [function for function in functions if function.name == choice.function.name]
+    if not functions and choice not in ("none", "auto"):
+        raise ApiError("`tool_choice` asks for a tool that is not in `tools`", "tool_choice")
+    return Calls(functions, required=choice != "auto") if functions and choice != "none" else None

@@ -1,0 +1,137 @@
+"""From a conversation to a prompt's text, by the model's chat template or the deployer's.
+
+A template is a program. It runs in Jinja's sandbox, and a request gives it only data. What a template would
+skip without a word (tools, earlier calls) is written into the messages instead.
+"""
+
+import inspect
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from tandem.api.errors import ApiError, unsupported
+from tandem.api.guards.body import decode_inner
+from tandem.api.parsers.reasoning import reasoning_marks
+from tandem.api.parsers.tool_formats import FORMATS, tool_format
+from tandem.api.schema.chat import Message, Templated
+from tandem.api.tokenizer import Tokenizer
+from tandem.config.errors import SetupError
+from tandem.config.router import RouterSettings
+from tandem.config.text_file import read_text
+
+TOOLS_NOTE = "These tools can be called:\n{tools}\n\nTo call one, write:\n{example}"
+
+
+class Template:
+    def __init__(self, tokenizer: Tokenizer, settings: RouterSettings) -> None:
+        self._auto = tokenizer.auto
+        self._custom = _custom_template(settings.chat_template) if settings.chat_template else None
+        own = self._custom or self._auto.chat_template or ""
+        self._source = source = "\n".join(own.values()) if isinstance(own, dict) else own
+        self._reserved = {
+            "messages",
+            "conversations",
+            *inspect.signature(self._auto.apply_chat_template).parameters,
+        }
+        self._words = frozenset(re.findall(r"\w+", source))
+        self._wants_null = bool(re.search(r"content\W* is none", source))
+        self.reasoning = reasoning_marks(settings.reasoning_parser, source)
+        known = tool_format(settings.tool_parser, source)
+        self.tool_format = known or FORMATS["hermes"]
+        # A template that shows tools teaches a format too. If that is unknown, only a grammar gives calls.
+        self.reads_free_calls = bool(known) or "tools" not in self._words
+
+    def render(self, messages: list[Message], given: Templated) -> str:
+        """The text has the special tokens that the model wants: encode it without adding more."""
+        if not self._source:
+            raise ApiError(
+                "this model has no chat template: use /v1/completions, or set --chat-template", "messages"
+            )
+        if given.continue_final_message and given.add_generation_prompt:
+            raise ApiError(
+                "`continue_final_message` and `add_generation_prompt` exclude each other", "messages"
+            )
+        if given.documents and "documents" not in self._words:
+            raise unsupported("this model's chat template does not read `documents`", "documents")
+        tools = [tool.model_dump(exclude_none=True) for tool in given.tools or ()]
+        options = {
+            "chat_template": self._custom,
+            "tools": tools if tools and "tools" in self._words else None,
+            "documents": given.documents,
+            "add_generation_prompt": given.add_generation_prompt is not False
+            and not given.continue_final_message,
+            "continue_final_message": given.continue_final_message,
+        } | self._variables(given)
+        # Most templates want a call's arguments as an object, and some as the text of one.
+        problem = None
+        for as_objects in (True, False) if any(message.tool_calls for message in messages) else (True,):
+            chat = [self._plain(message, as_objects) for message in messages]
+            if tools and not options["tools"]:
+                chat = self._with_tools(chat, tools)
+            try:
+                return self._auto.apply_chat_template(chat, tokenize=False, **options)
+            except Exception as error:  # a program may raise anything
+                problem = problem or error
+        raise ApiError(f"the model's chat template refused the messages: {problem!s:.500}", "messages")
+
+    def _variables(self, given: Templated) -> dict[str, Any]:
+        variables, effort = given.chat_template_kwargs or {}, given.reasoning_effort
+        if taken := self._reserved.intersection(variables):
+            raise ApiError(f"`chat_template_kwargs` cannot set `{min(taken)}`", "chat_template_kwargs")
+        if effort and "reasoning_effort" in self._words:
+            return {"reasoning_effort": effort} | variables
+        if effort == "none" and "enable_thinking" in self._words:
+            return {"enable_thinking": False} | variables
+        if effort not in (None, "medium") and (effort != "none" or self.reasoning):
+            raise unsupported(
+                "this model's chat template cannot set that `reasoning_effort`", "reasoning_effort"
+            )
+        return variables
+
+    def _plain(self, message: Message, as_objects: bool) -> dict[str, Any]:
+        plain = message.model_dump(exclude_none=True)
+        if message.role == "developer" and "developer" not in self._words:
+            plain["role"] = "system"
+        if not (calls := plain.pop("tool_calls", None)):
+            return plain
+        functions = [call["function"] for call in calls]
+        for function in functions:
+            function["arguments"] = _arguments(function["arguments"], as_objects)
+        if "tool_calls" not in self._words:
+            written = self.tool_format.write([(f["name"], f["arguments"]) for f in functions])
+            return plain | {"content": message.content + written}
+        return plain | {"tool_calls": calls, "content": message.content or (None if self._wants_null else "")}
+
+    def _with_tools(self, chat: list[dict[str, Any]], tools: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        note = TOOLS_NOTE.format(
+            tools="\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools),
+            example=self.tool_format.write([("NAME", {"PARAMETER": "VALUE"})]),
+        )
+        if chat[0]["role"] == "system":
+            return [chat[0] | {"content": f"{chat[0]['content']}\n\n{note}"}, *chat[1:]]
+        return [{"role": "system", "content": note}, *chat]
+
+
+def _arguments(arguments: str | dict[str, Any], as_object: bool) -> Any:
+    if not isinstance(arguments, str):
+        return arguments if as_object else json.dumps(arguments, ensure_ascii=False)
+    try:
+        return decode_inner(arguments or "{}") if as_object else arguments
+    except ValueError:  # a model may have written it, and been cut short
+        return arguments
+
+
+def _custom_template(given: str) -> str:
+    import jinja2
+    from transformers.utils.chat_template_utils import render_jinja_template
+
+    inline = "{{" in given or "{%" in given
+    name, source = ("--chat-template", given) if inline else (given, read_text(Path(given)))
+    if "messages" not in source:
+        raise SetupError(f"{name} is no chat template: it never reads `messages`")
+    try:
+        render_jinja_template([], chat_template=source)
+    except jinja2.TemplateSyntaxError as error:
+        raise SetupError(f"{name}, line {error.lineno}: {error.message}") from None
+    return source
