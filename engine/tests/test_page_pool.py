@@ -1,5 +1,7 @@
+import random
 from array import array
 
+from tandem.cache.eviction import LeastRecentlyUsed
 from tandem.cache.names import extend_names, root_name
 from tandem.cache.pool import PagePool
 
@@ -58,3 +60,41 @@ def test_a_second_copy_of_a_page_is_freed_and_the_first_stays():
     pool.release(copy)
     assert pool.allocate(1) == copy
     assert pool.match(names_of([1, 2])) == first
+
+
+def hits(policy, requests, pages=64):
+    pool, count = PagePool(pages, policy), 0
+    for tokens, output_tokens in requests:
+        names = names_of(tokens)
+        count += len(cached := pool.match(names))
+        pool.publish(held := pool.claim(cached, len(names)), names)
+        pool.release(held, output_tokens)
+    return count
+
+
+def test_documents_that_come_back_outlast_a_flood_that_does_not():
+    draw = random.Random(0)
+    requests = [([draw.randrange(12) if at % 4 == 0 else 100 + at] * 8, 5) for at in range(4000)]
+    assert hits(None, requests) > 2 * hits(LeastRecentlyUsed(), requests)
+
+
+def test_eviction_is_no_worse_than_lru_on_conversations():
+    draw, turns = random.Random(0), []
+    for start in range(1500):
+        at, length = start, 0
+        while length == 0 or (length < 60 and draw.random() < 0.7):
+            length += 2 * draw.randint(1, 4)
+            turns.append((at, [start] * length, int(draw.lognormvariate(5, 1))))
+            at += draw.lognormvariate(3, 0.8)
+    requests = [turn[1:] for turn in sorted(turns)]
+    for pages in (200, 800):
+        assert hits(None, requests, pages) >= hits(LeastRecentlyUsed(), requests, pages)
+
+
+def test_a_flush_forgets_held_pages_and_frees_them_only_with_their_holder():
+    pool = PagePool(3)
+    held = pool.claim(cache(pool, [1, 2, 3, 4])[:1], 1)
+    assert pool.flush() == 2 and pool.match(names_of([1, 2])) == []
+    assert not set(held) & set(pool.allocate(2)) and pool.available == 0
+    pool.release(held)
+    assert pool.allocate(1) == held

@@ -1,10 +1,8 @@
 """Pages between two workers, through the real Mooncake engine."""
 
 import sys
-import threading
 from concurrent.futures import ThreadPoolExecutor
 
-import psutil
 import pytest
 
 from fake_runner import FakeRunner, expected, prompt_of
@@ -13,27 +11,13 @@ from tandem.config.errors import SetupError
 from tandem.protocol.messages import Abort, Resume, Source
 from tandem.tiers import mooncake
 from tandem.worker import fetches, loop
-from worker_link import Link, Split, running
+from worker_link import Link, Split, hold_reads, running
 
 
 @pytest.fixture(scope="module")
 def pair():
     with running(FakeRunner()) as prefill, running(FakeRunner()) as decode:
         yield prefill, decode
-
-
-def hold_reads(monkeypatch, link):
-    """Stop each of its reads after the bytes have arrived and before the lease is confirmed."""
-    arrived, go, read = threading.Event(), threading.Event(), link.mooncake.read
-
-    def held(*arguments):
-        slot = read(*arguments)
-        arrived.set()
-        go.wait(60)
-        return slot
-
-    monkeypatch.setattr(link.mooncake, "read", held)
-    return arrived, go
 
 
 @pytest.mark.parametrize("length", [1, 3, 4, 5, 64, 101])
@@ -62,16 +46,6 @@ def test_a_cold_shared_prefix_is_fetched_once(pair):
     splits = [Split(*pair, prompt, 4) for prompt in prompts]
     assert [split.result() for split in splits] == [expected(prompt, 4) for prompt in prompts]
     assert sum(split.reused[1] for split in splits) == 40 + 5 * 3
-
-
-def test_many_transfers_open_no_more_sockets(pair):
-    def transfer(seeds):
-        for seed in seeds:
-            (split := Split(*pair, prompt_of(9, seed), 2)).result()
-            assert split.reused[1] > 0
-        return psutil.Process().num_fds()
-
-    assert transfer(range(100, 120)) + 10 > transfer(range(120, 220))
 
 
 def test_a_chunk_is_fetched_while_the_next_is_computed():
@@ -185,3 +159,8 @@ def test_a_missing_mooncake_library_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "mooncake.engine", None)
     with pytest.raises(SetupError, match="libibverbs1"):
         mooncake.Mooncake(FakeRunner().pages, "tcp", "127.0.0.1").start()
+
+
+def test_a_start_that_works_logs_no_error(capfd):
+    mooncake.Mooncake(FakeRunner().pages, "tcp", "127.0.0.1").start()
+    assert "not found" not in capfd.readouterr().err

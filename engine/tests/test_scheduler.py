@@ -118,3 +118,22 @@ def test_only_a_busy_step_ends_on_a_whole_tile(streams, chunks):
     run(engine)
     assert [count for step in runner.steps[1:] for count in step.counts if count > 1] == chunks
     assert late.tokens[37:].tolist() == expected(prompt_of(37), 2)
+
+
+def order_of_starts(priorities, later):
+    """One request runs at a time. Each time that one ends, one more of priority `later` arrives."""
+    engine, client = Engine(FakeRunner(max_running=1)), Client()
+    for id, priority in enumerate(priorities + [later] * 20):
+        while id >= len(priorities) + len(client.ended):
+            engine.turn() or engine.finish()
+        engine.scheduler.add(engine.accept(Submit(id, bytes(4), 1, 1, priority=priority), client))
+    return client.ids
+
+
+def test_urgent_requests_go_first_and_equals_in_order():
+    assert order_of_starts([5, -1, 0, -1], later=9)[:4] == [1, 3, 2, 0]
+
+
+def test_a_steady_flow_of_urgent_requests_starves_nobody():
+    order = order_of_starts([100, 100, 100, 0], later=0)
+    assert [order.index(id) for id in range(3)] == [3, 7, 11]

@@ -117,10 +117,13 @@ class Split:
         self.decode_id = decode.submit(prompt, max_tokens, source=prefill.source(lease), **fields)
         self.prefill_id = prefill.submit(prompt, 1, lease=lease, **fields)
 
-    def result(self):
+    def resume(self):
         [first] = self.prefill.result(self.prefill_id)
         self.decode.send(Resume(self.decode_id, first))
-        return [first, *self.decode.result(self.decode_id)]
+        return [first]
+
+    def result(self):
+        return self.resume() + self.decode.result(self.decode_id)
 
     @property
     def reused(self):
@@ -185,3 +188,17 @@ def push_out(link):
 
 def keys_of(prompt, salt=""):
     return set(page_keys(root_name("fake", salt), array("i", prompt).tobytes(), 4))
+
+
+def hold_reads(monkeypatch, link):
+    """Stop each of its reads after the bytes have arrived and before the lease is confirmed."""
+    arrived, go, read = threading.Event(), threading.Event(), link.mooncake.read
+
+    def held(*arguments):
+        slot = read(*arguments)
+        arrived.set()
+        go.wait(60)
+        return slot
+
+    monkeypatch.setattr(link.mooncake, "read", held)
+    return arrived, go

@@ -48,7 +48,7 @@ KINDS = 2 * ANSWER_CLASSES  # odd: the page had been used before
 # Time is counted in released pages, and these in multiples of the cache's size.
 SOON = 0.5  # a page that is back this soon is kept by any rule, so it says nothing about which to keep
 MEMORY = 16  # how long returns are waited for, and the half-life of what they taught
-PRIOR = 1 / 8  # a kind counts as average until it has been seen for about this long
+PRIOR = 0.5  # a kind counts as average until it has been seen for about this long
 NOISE = 1.7  # kinds within this factor of the average are treated alike
 MAX_HISTORY = 1 << 21
 

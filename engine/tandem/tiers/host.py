@@ -61,22 +61,23 @@ class HostTier:
 
     def load(self, names: list[bytes], pages: list[int], done: Callable[[int], None]) -> None:
         """Copy as many of the first names as it has into device pages. `done` is told how many."""
-        held, started = self.pool.match(names), monotonic()
+        held = self.pool.match(names)
         self.pool.share(held)
-
-        def copy() -> None:
-            self.memory.load(held, pages[: len(held)])
-            self.speed.observe(len(held), started)
 
         def ended(worked: bool) -> None:
             self.pool.release(held)
             done(len(held) if worked else 0)
 
-        self._then(self._loaders.submit(copy), ended)
+        self._then(self._loaders.submit(partial(self._load, held, pages[: len(held)])), ended)
 
     def flush(self) -> int:
         self._writing = set()
         return self.pool.flush()
+
+    def _load(self, host: list[int], device: list[int]) -> None:
+        started = monotonic()
+        self.memory.load(host, device)
+        self.speed.observe(len(host), started)
 
     def _write_through(self, pages: list[int], output_tokens: int | None) -> bool:
         wanted = pages

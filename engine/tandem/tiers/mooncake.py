@@ -6,6 +6,8 @@ out is never used again, and never freed.
 
 import os
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from queue import SimpleQueue
 from time import monotonic
@@ -22,6 +24,9 @@ GPU_SLOTS = (4, 64 << 20)
 CPU_SLOTS = (2, 8 << 20)
 MAX_ABANDONED_SLOTS = 6
 ATTEMPTS = 2  # the first may find that a pooled connection was closed while it was idle
+# Logged as an error by every start that works, before the engine has described itself.
+FALSE_ALARM = b"Local segment descriptor not found"
+_stderr_lock = threading.Lock()
 
 
 class TransferError(Exception):
@@ -111,7 +116,9 @@ class Mooncake:
             ) from None
         self._engine = TransferEngine()
         protocol = "nvlink_intra" if self.transport == "ipc" else self.transport
-        if self._engine.initialize(self._host, "P2PHANDSHAKE", protocol, ""):
+        with _without_line(FALSE_ALARM):
+            failed = self._engine.initialize(self._host, "P2PHANDSHAKE", protocol, "")
+        if failed:
             raise SetupError(
                 f"Mooncake cannot start {self.transport} on {self._host}: check --advertise and --transport"
             )
@@ -126,6 +133,19 @@ class Mooncake:
         if self._engine.register_memory(slot.address, slot.size):
             raise SetupError(f"Mooncake cannot register memory for {self.transport}: try --transport tcp")
         return slot
+
+
+@contextmanager
+def _without_line(text: bytes) -> Iterator[None]:
+    """Hold back what the process writes to stderr, native code too, and pass on the lines without `text`."""
+    with _stderr_lock, open(os.memfd_create("stderr"), "w+b") as held, open(os.dup(2), "wb") as stderr:
+        os.dup2(held.fileno(), 2)
+        try:
+            yield
+        finally:
+            os.dup2(stderr.fileno(), 2)
+            held.seek(0)
+            stderr.writelines(line for line in held if text not in line)
 
 
 def _has_rdma() -> bool:
