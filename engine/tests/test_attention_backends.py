@@ -14,6 +14,7 @@ from tandem.layers.backends.sharing import shared_prefixes
 from tandem.layers.backends.triton import TritonBackend
 from tandem.layers.backends.worklist import Machine, make_worklist
 from tandem.runner.state import DeviceState
+from tandem_kernels.attention import Softmax
 from tandem_kernels.suite import TRITON
 
 
@@ -89,6 +90,9 @@ def test_a_prefix_too_short_to_pay_makes_no_group():
     assert shared_prefixes(pages, entries.rows, entries.starts, 16, 64) == []
 
 
+SOFTMAX = Softmax(0.11)
+
+
 class Bench:
     """A step's worth of random queries and pages. All that no request may read is NaN."""
 
@@ -110,15 +114,15 @@ class Bench:
         self.q = qkv.to(dtype)[:, : shape.heads]
         self.triton = TritonBackend(shape, page_size, state.rows, state.inputs, state.words)
 
-    def attend(self, backend, window=None):
+    def attend(self, backend, softmax=SOFTMAX):
         attend = backend.plan(self.entries, self.pages, self.tokens, self.state.write)
         self.state.write(self.state.last, np.zeros(1, np.int32))
         self.state.flush()
-        return attend(self.q, self.cache, 0.11, window)
+        return attend(self.q, self.cache, softmax)
 
-    def exact(self, window=None):
+    def exact(self, softmax=SOFTMAX):
         attend = PlainBackend(self.state.rows.pages).plan(self.entries, self.pages, self.tokens, None)
-        return attend(self.q.float(), self.cache.float(), 0.11, window)
+        return attend(self.q.float(), self.cache.float(), softmax)
 
 
 OUTER, INNER = ("a", 640), ("b", 1088)
@@ -127,12 +131,13 @@ MIXED += [([OUTER, INNER], own, 1) for own in (0, 5, 64, 100, 17, 30)]
 
 
 @pytest.mark.parametrize(
-    ("shape", "page_size", "window"), [(HeadShape(8, 2, 32), 64, None), (HeadShape(3, 1, 24), 16, 150)]
+    ("shape", "page_size", "softmax"),
+    [(HeadShape(8, 2, 32), 64, SOFTMAX), (HeadShape(3, 1, 24), 16, Softmax(0.3, 150, 4.0))],
 )
-def test_triton_attention_equals_plain_attention(shape, page_size, window, dtype, device, assert_near):
+def test_triton_attention_equals_plain_attention(shape, page_size, softmax, dtype, device, assert_near):
     bench = Bench(MIXED, shape, page_size, dtype, device)
     assert len(shared_prefixes(bench.pages, bench.entries.rows, bench.entries.starts, page_size, 64)) == 2
-    assert_near(bench.attend(bench.triton, window), bench.exact(window))
+    assert_near(bench.attend(bench.triton, softmax), bench.exact(softmax))
 
 
 def test_a_step_with_too_many_partial_results_is_planned_more_plainly(device, assert_near, monkeypatch):

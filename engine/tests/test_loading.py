@@ -12,11 +12,12 @@ from tandem.bench import one_batch
 from tandem.bench.accuracy import compare
 from tandem.config.engine import EngineSettings
 from tandem.config.errors import SetupError
-from tandem.layers import attention
 from tandem.layers.linear import Linear
+from tandem.models import llama
 from tandem.runner import memory, warmup_command
 from tandem.runner.load import load_runner
 from tandem.worker.engine import Engine
+from tandem_kernels.attention import Softmax
 from tandem_kernels.matmul import Method, Product
 from tandem_kernels.suite import TRITON
 from tiny_models import reference_model, reference_tokens, save_model, tiny_model
@@ -183,10 +184,7 @@ def test_one_batch_times_each_size_beside_its_limit_and_writes_both_profiles(tmp
 def test_the_check_passes_and_catches_a_window_that_is_one_too_long(monkeypatch):
     command = [str(tiny_model("mistral")), "--check", "--dtype", "float32"]
     assert one_batch.main(command) == 0
-    make = attention.Attention.__init__
-    monkeypatch.setattr(
-        attention.Attention, "__init__", lambda *args: make(*args[:5], args[5] + 1, *args[6:])
-    )
+    monkeypatch.setattr(llama, "Softmax", lambda scale, window, cap: Softmax(scale, window + 1, cap))
     assert one_batch.main(command) == 1
 
 

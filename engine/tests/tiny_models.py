@@ -59,7 +59,27 @@ MIXTURES = {
         "logits_scaling": 2.0,
     },
 }
-SHAPES |= {name: {"model_type": name, **shape} for name, shape in MIXTURES.items()}
+_GEMMA = {"head_dim": 32, "query_pre_attn_scalar": 20, "sliding_window": 24, "pad_token_id": None}
+_LONGROPE = {"short_factor": [1 + i / 4 for i in range(6)], "long_factor": [9.0] * 6, "rope_theta": 1e4}
+RELATIVES = {
+    "gemma2": {**_GEMMA, "attn_logit_softcapping": 3.0, "final_logit_softcapping": 5.0},
+    "gemma3_text": {
+        **_GEMMA,
+        "layer_types": ["sliding_attention", "full_attention"],
+        "rope_parameters": {
+            "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+            "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e4},
+        },
+    },
+    "phi3": {
+        "pad_token_id": None,
+        "sliding_window": 24,
+        "original_max_position_embeddings": 512,
+        "rope_parameters": {"rope_type": "longrope", "partial_rotary_factor": 0.75, **_LONGROPE},
+    },
+    "glm4": {"pad_token_id": None, "head_dim": 32},
+}
+SHAPES |= {name: {"model_type": name, **shape} for name, shape in (MIXTURES | RELATIVES).items()}
 TEMPLATE = (
     "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
     "{% if add_generation_prompt %}assistant:{% endif %}"

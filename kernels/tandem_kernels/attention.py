@@ -29,6 +29,12 @@ ITEM_WORDS = 6  # row, index in `members`, tokens, first key, end of keys, which
 KEY_ALIGN = 64  # an item's first key is a multiple of this
 
 
+class Softmax(NamedTuple):
+    scale: float
+    window: int | None = None  # the most keys that a query sees, its own included
+    cap: float | None = None  # a score s becomes cap * tanh(s / cap)
+
+
 class Tile(NamedTuple):
     queries: int  # tokens times the query heads of one kv head
     keys: int
@@ -59,9 +65,7 @@ def tile_tokens(tile: Tile, group: int) -> int:
     return max(1, tile.queries // group)
 
 
-def attend_reference(
-    q: Tensor, cache: Tensor, pages: Tensor, start: int, scale: float, window: int | None
-) -> Tensor:
+def attend_reference(q: Tensor, cache: Tensor, pages: Tensor, start: int, softmax: Softmax) -> Tensor:
     """Attention of one request's tokens, which stand at positions from `start` on.
 
     q: [tokens, query heads, head_dim]; cache: [pages, 2, kv heads, page_size, head_dim]
@@ -72,9 +76,16 @@ def attend_reference(
     end = start + tokens
     k, v = cache[pages[: math.ceil(end / page_size)]].permute(1, 2, 0, 3, 4).flatten(2, 3)[:, :, :end]
     behind = torch.arange(start, end, device=q.device)[:, None] - torch.arange(end, device=q.device)
-    visible = (behind >= 0) & (behind < (window or end))
+    visible = (behind >= 0) & (behind < (softmax.window or end))
+    if softmax.cap:
+        grouped = q.float().view(tokens, kv_heads, -1, head_dim)
+        scores = torch.einsum("thgd,hkd->hgtk", grouped, k.float()) * softmax.scale
+        weights = (
+            (softmax.cap * torch.tanh(scores / softmax.cap)).masked_fill(~visible, -math.inf).softmax(-1)
+        )
+        return torch.einsum("hgtk,hkd->thgd", weights, v.float()).reshape(q.shape).to(q.dtype)
     out = torch.nn.functional.scaled_dot_product_attention(
-        q.transpose(0, 1)[None], k[None], v[None], visible, scale=scale, enable_gqa=heads != kv_heads
+        q.transpose(0, 1)[None], k[None], v[None], visible, scale=softmax.scale, enable_gqa=heads != kv_heads
     )
     return out[0].transpose(0, 1).reshape(tokens, heads, head_dim)
 
@@ -86,8 +97,7 @@ def attend(
     pages: Tensor,
     positions: Tensor,
     work: Work,
-    scale: float,
-    window: int | None,
+    softmax: Softmax,
     any_wide: bool,
 ) -> None:
     """Write `out` for the tokens that are in some item.
@@ -102,10 +112,14 @@ def attend(
     small = q.element_size() > 2 or block_dim > 128
     few_keys = 32 if shared_bytes(q.device) > 128 << 10 else 16
 
+    scale, window, cap = softmax
+    # The kernel's scores are to base 2. With a cap, `scale` multiplies the tanh, and `squash` its argument.
+    scale, squash = (cap or scale) * math.log2(math.e), scale / cap if cap else None
+
     def launch(items: Tensor, tile: Tile, programs: int, second: bool) -> None:
         _attend[(programs,)](
             q, cache, out, pages, positions, items, work.members, work.parts, work.partial, work.partial_lse,
-            scale * math.log2(math.e), q.stride(0), cache.stride(0), pages.stride(0),
+            scale, squash, q.stride(0), cache.stride(0), pages.stride(0),
             kv_heads, group, head_dim, page_size, window or 0,
             max(tile.queries, power_of_two(group)), few_keys if small else tile.keys, block_dim,
             tile is WIDE, second, num_warps=tile.warps, num_stages=2 if small else tile.stages,
@@ -135,6 +149,7 @@ def _attend(
     partial_ptr: tl.tensor,
     partial_lse_ptr: tl.tensor,
     scale: tl.tensor,
+    squash: tl.tensor,
     q_stride: tl.tensor,
     page_stride: tl.tensor,
     pages_stride: tl.tensor,
@@ -188,10 +203,12 @@ def _attend(
         source = (q, position, scale, cache_ptr + kv_head * PAGE * DIM, table, page_stride)
         if WIDE and not WINDOW:  # keys that every query sees need no mask
             plain = start + tl.maximum(tl.minimum(end, earliest + 1) - start, 0) // BLOCK_K * BLOCK_K
-            state = _scan(state, source, start, plain, KV_HEADS, DIM, PAGE, 0, BLOCK_K, BLOCK_DIM, False)
+            state = _scan(
+                state, source, squash, start, plain, KV_HEADS, DIM, PAGE, 0, BLOCK_K, BLOCK_DIM, False
+            )
             start = plain
         acc, top, total = _scan(
-            state, source, start, end, KV_HEADS, DIM, PAGE, WINDOW, BLOCK_K, BLOCK_DIM, True
+            state, source, squash, start, end, KV_HEADS, DIM, PAGE, WINDOW, BLOCK_K, BLOCK_DIM, True
         )
 
         total = tl.maximum(total, 1e-30)  # a query may see none of an item's keys
@@ -211,6 +228,7 @@ def _attend(
 def _scan(
     state: tl.tuple,
     source: tl.tuple,
+    squash: tl.tensor,
     start: tl.tensor,
     end: tl.tensor,
     KV_HEADS: tl.constexpr,
@@ -238,6 +256,8 @@ def _scan(
         k = tl.load(k_ptrs, inside, other=0.0)
         v = tl.load(k_ptrs + KV_HEADS * PAGE * DIM, inside, other=0.0)
         scores = tl.dot(q, tl.trans(k), input_precision="ieee")
+        if squash is not None:
+            scores = 2 * tl.sigmoid(2 * squash * scores) - 1
         if MASKED:
             visible = key[None, :] <= tl.minimum(position, end - 1)[:, None]
             if WINDOW:

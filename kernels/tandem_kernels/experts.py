@@ -189,7 +189,7 @@ def _grouped(
         width = OUTPUTS
         if UP:
             acc, first, width = (
-                gate_pairs(tl.reshape(acc, (BLOCK_PAIRS, BLOCK_OUT // 2, 2))),
+                gate_pairs(tl.reshape(acc, (BLOCK_PAIRS, BLOCK_OUT // 2, 2)), "silu"),
                 first // 2,
                 OUTPUTS // 2,
             )
@@ -241,7 +241,11 @@ def _up_vector(
     )
     y = tl.sum(weight.to(tl.float32) * tl.load(x_ptr + column, column < HIDDEN, other=0.0).to(tl.float32), 1)
     stored = first // 2 + tl.arange(0, BLOCK_OUT // 2)
-    tl.store(out_ptr + place * INNER + stored, gate_pairs(tl.reshape(y, (BLOCK_OUT // 2, 2))), stored < INNER)
+    tl.store(
+        out_ptr + place * INNER + stored,
+        gate_pairs(tl.reshape(y, (BLOCK_OUT // 2, 2)), "silu"),
+        stored < INNER,
+    )
 
 
 @triton.jit

@@ -17,7 +17,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from tandem_kernels.activation import gate, gate_pairs, gate_reference
+from tandem_kernels.activation import Activation, gate, gate_pairs, gate_reference
 from tandem_kernels.launch import (
     cdiv,
     let_next_start,
@@ -47,7 +47,7 @@ class Product(NamedTuple):
     weight: Tensor  # [outputs, inputs]; when gated, gate and up rows alternate
     bias: Tensor | None = None
     norm: Norm | None = None  # of the input
-    gated: bool = False
+    gated: Activation | None = None
 
 
 def matmul_reference(
@@ -58,7 +58,7 @@ def matmul_reference(
         x = rms_norm_reference(x, product.norm)
     y = torch.nn.functional.linear(x, product.weight, product.bias)
     if product.gated:
-        y = gate_reference(y)
+        y = gate_reference(y, product.gated)
     if out is None:
         return y
     return out.add_(y) if add else out.copy_(y)
@@ -76,7 +76,7 @@ def matmul(
         if out is not None and add:
             return (out if bias is None else out.add_(bias)).addmm_(x, weight.t())
         y = torch.mm(x, weight.t(), out=out) if bias is None else torch.addmm(bias, x, weight.t(), out=out)
-        return gate(y) if gated else y
+        return gate(y, gated) if gated else y
 
     if out is None:
         out = x.new_empty(tokens, outputs // 2 if gated else outputs)
@@ -85,10 +85,10 @@ def matmul(
     columns = cdiv(outputs, method.outputs)
     if method.kind == "vector":
         assert tokens == 1
-        norm_weight, eps = norm or (None, 0.0)
+        norm_weight, eps, offset = norm or (None, 0.0, 0.0)
         _vector[(columns,)](
-            x, weight, bias, norm_weight, out, eps, outputs, inputs, method.outputs, power_of_two(inputs),
-            **options,
+            x, weight, bias, norm_weight, out, eps, outputs, offset, inputs, method.outputs,
+            power_of_two(inputs), **options,
         )  # fmt: skip
     elif method.kind == "skinny":
         width = inputs // method.folds
@@ -121,8 +121,8 @@ def _finish(
     if bias_ptr is not None:
         output = first_output + tl.arange(0, y.shape[1])
         y += tl.load(bias_ptr + output, output < outputs, other=0.0).to(tl.float32)[None, :]
-    if GATED:
-        y = gate_pairs(tl.reshape(y, (y.shape[0], y.shape[1] // 2, 2)))
+    if GATED is not None:
+        y = gate_pairs(tl.reshape(y, (y.shape[0], y.shape[1] // 2, 2)), GATED)
         first_output, outputs = first_output // 2, outputs // 2
     token = first_token + tl.arange(0, y.shape[0])[:, None]
     column = first_output + tl.arange(0, y.shape[1])[None, :]
@@ -141,6 +141,7 @@ def _vector(
     out_ptr: tl.tensor,
     eps: tl.tensor,
     outputs: tl.tensor,
+    NORM_OFFSET: tl.constexpr,
     INPUTS: tl.constexpr,
     BLOCK_OUT: tl.constexpr,
     BLOCK_IN: tl.constexpr,
@@ -160,7 +161,7 @@ def _vector(
     wait_for_inputs(OVERLAP)
     x = tl.load(x_ptr + column, inside, other=0.0).to(tl.float32)
     if norm_ptr is not None:
-        y = tl.sum(weight.to(tl.float32) * (x * norm.to(tl.float32)), 1) * tl.rsqrt(
+        y = tl.sum(weight.to(tl.float32) * (x * (norm.to(tl.float32) + NORM_OFFSET)), 1) * tl.rsqrt(
             tl.sum(x * x) / INPUTS + eps
         )
     else:

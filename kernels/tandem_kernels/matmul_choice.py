@@ -19,9 +19,9 @@ _SKINNY = {  # by tokens a tile: (folds, depth, stages)
 _TILED = [(128, 256, 64, 8, 4), (128, 256, 64, 8, 3), (128, 128, 64, 4, 5), (64, 128, 128, 4, 4)]
 
 
-def _vector(inputs: int, gated: bool, weights: int, warps: int) -> Method:
+def _vector(inputs: int, gated: object, weights: int, warps: int) -> Method:
     """The vector method in which a program holds about `weights` weights."""
-    return Method("vector", 1, max(1 + gated, weights // power_of_two(inputs)), warps=warps)
+    return Method("vector", 1, max(2 if gated else 1, weights // power_of_two(inputs)), warps=warps)
 
 
 def _skinny(side: int, folds: int, depth: int, stages: int) -> Method:

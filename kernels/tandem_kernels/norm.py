@@ -1,4 +1,4 @@
-"""RMS norm. The residual sum before it is part of the matrix product that makes the summand."""
+"""RMS norm. A residual sum before it is part of the matrix product that makes the summand."""
 
 from typing import NamedTuple
 
@@ -13,22 +13,35 @@ from tandem_kernels.launch import let_next_start, overlap, power_of_two, wait_fo
 class Norm(NamedTuple):
     weight: Tensor  # [width]
     eps: float
+    offset: float = 0.0  # added to the weight, in fp32
 
 
-def rms_norm_reference(x: Tensor, norm: Norm) -> Tensor:
-    """x: [..., width]."""
+def rms_norm_reference(x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
+    """x: [..., width]. With `residual`, the result is added to that, in place."""
     exact = x.float()
     scaled = exact * torch.rsqrt(exact.square().mean(-1, keepdim=True) + norm.eps)
-    return (scaled * norm.weight).to(x.dtype)
+    y = scaled * (norm.weight.float() + norm.offset)
+    return y.to(x.dtype) if residual is None else residual.add_(y)
 
 
-def rms_norm(x: Tensor, norm: Norm) -> Tensor:
+def rms_norm(x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
     """x: [tokens, width], contiguous."""
     tokens, width = x.shape
-    out = torch.empty_like(x)
+    out = torch.empty_like(x) if residual is None else residual
     block = power_of_two(width)
     warps = max(1, min(16, block // 512))
-    _rms_norm[(tokens,)](x, norm.weight, out, norm.eps, width, block, num_warps=warps, **overlap(x.device))
+    _rms_norm[(tokens,)](
+        x,
+        norm.weight,
+        out,
+        norm.eps,
+        norm.offset,
+        residual is not None,
+        width,
+        block,
+        num_warps=warps,
+        **overlap(x.device),
+    )
     return out
 
 
@@ -38,6 +51,8 @@ def _rms_norm(
     weight_ptr: tl.tensor,
     out_ptr: tl.tensor,
     eps: tl.tensor,
+    OFFSET: tl.constexpr,
+    ADD: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
     OVERLAP: tl.constexpr,
@@ -46,7 +61,10 @@ def _rms_norm(
     column = tl.arange(0, BLOCK)
     inside = column < WIDTH
     at = tl.program_id(0).to(tl.int64) * WIDTH + column
-    weight = tl.load(weight_ptr + column, inside).to(tl.float32)
+    weight = tl.load(weight_ptr + column, inside).to(tl.float32) + OFFSET
     wait_for_inputs(OVERLAP)
     x = tl.load(x_ptr + at, inside, other=0.0).to(tl.float32)
-    tl.store(out_ptr + at, x * tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * weight, inside)
+    y = x * tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * weight
+    if ADD:
+        y += tl.load(out_ptr + at, inside).to(tl.float32)
+    tl.store(out_ptr + at, y, inside)

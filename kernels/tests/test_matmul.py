@@ -6,7 +6,7 @@ from tandem_kernels.matmul import LIBRARY, Method, Product, matmul, matmul_refer
 from tandem_kernels.matmul_choice import candidates, usual_method
 from tandem_kernels.norm import Norm, rms_norm, rms_norm_reference
 
-FORMS = ["norm bias", "norm gate", "bias add"]
+FORMS = ["norm bias", "norm gate", "offset norm gelu", "bias add"]
 
 
 def operands(tokens, outputs, inputs, form, dtype, device):
@@ -16,8 +16,8 @@ def operands(tokens, outputs, inputs, form, dtype, device):
     product = Product(
         random(outputs, inputs, scale=inputs**-0.5),
         random(outputs) if "bias" in form else None,
-        Norm(random(inputs), 1e-5) if "norm" in form else None,
-        "gate" in form,
+        Norm(random(inputs), 1e-5, float("offset" in form)) if "norm" in form else None,
+        "silu" if "gate" in form else "gelu" if "gelu" in form else None,
     )
     return random(tokens, inputs, scale=3), product, random(tokens, outputs) if "add" in form else None
 
@@ -42,6 +42,7 @@ def test_norm_equals_torchs_own(width, dtype, device, assert_near):
     exact = torch.nn.functional.rms_norm(x.double(), [width], norm.weight.double(), norm.eps)
     assert_near(rms_norm(x, norm), exact)
     assert_near(rms_norm_reference(x, norm), exact)
+    assert_near(rms_norm(x, norm, x.clone() / 30), exact + x / 30)
 
 
 def test_gate_takes_alternating_columns(dtype, device, assert_near):

@@ -57,7 +57,7 @@ class _Recorder:
 
 def compare(runner: Runner, folder: Path, prompts: Sequence[list[int]], outputs: Sequence[int]) -> Errors:
     """Generate greedily from distinct prompts, all at once, and force the result on transformers."""
-    from transformers import AutoModelForCausalLM
+    from transformers import AutoConfig, AutoModelForCausalLM
 
     recorder = _Recorder(runner)
     texts = Engine(recorder).generate(prompts, outputs)
@@ -69,9 +69,16 @@ def compare(runner: Runner, folder: Path, prompts: Sequence[list[int]], outputs:
             raise AssertionError("the engine's greedy tokens are not those of its own logits")
     ours = torch.cat(found)
 
+    # Its default attention leaves a cap on the scores out.
+    attention = (
+        "eager" if getattr(AutoConfig.from_pretrained(folder), "attn_logit_softcapping", None) else None
+    )
+
     @torch.no_grad()
     def forced(dtype: torch.dtype) -> Tensor:
-        model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).to(ours.device)
+        model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, attn_implementation=attention).to(
+            ours.device
+        )
         inputs = [
             torch.tensor([[*p, *t[:-1]]], device=ours.device) for p, t in zip(prompts, texts, strict=True)
         ]

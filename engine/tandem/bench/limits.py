@@ -54,7 +54,7 @@ def step_limit(parts: Parts, ceilings: Ceilings, batch: int, start: int, count: 
         flops += 2 * batch * count * chosen * (up[0].numel() + down[0].numel())
     for layer in parts.attentions:
         heads, kv_heads, head_dim = layer.shape
-        keys = min(start + (count + 1) / 2, layer.window or start + count)
+        keys = min(start + (count + 1) / 2, layer.softmax.window or start + count)
         moved += batch * 2 * kv_heads * head_dim * parts.dtype.itemsize * int(max(keys, count))
         flops += 4 * batch * count * keys * heads * head_dim
     return max(Limit(moved / ceilings.bytes_a_second, "memory"), Limit(flops / ceilings.flops, "compute"))

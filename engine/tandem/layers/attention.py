@@ -5,7 +5,9 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from tandem_kernels.attention import Softmax
 from tandem_kernels.norm import Norm
+from tandem_kernels.rope import Rotary
 from tandem_kernels.rows import Inputs
 from tandem_kernels.suite import Suite
 
@@ -16,8 +18,8 @@ class HeadShape(NamedTuple):
     head_dim: int
 
 
-# (queries [tokens, heads, head_dim], one layer of the pool, scale, window) -> [tokens, heads, head_dim]
-Attend = Callable[[Tensor, Tensor, float, int | None], Tensor]
+# (queries [tokens, heads, head_dim], one layer of the pool, softmax) -> [tokens, heads, head_dim]
+Attend = Callable[[Tensor, Tensor, Softmax], Tensor]
 
 
 class Batch(NamedTuple):
@@ -33,18 +35,17 @@ class Attention:
         self,
         index: int,
         shape: HeadShape,
-        angles: Tensor,
+        rotary: Rotary,
         norms: tuple[Norm, Norm] | None,
-        window: int | None,
-        scale: float,
+        softmax: Softmax,
         kernels: Suite,
     ) -> None:
-        self.shape, self.window, self._scale = shape, window, scale
-        self._index, self._angles, self._norms, self._kernels = index, angles, norms, kernels
+        self.shape, self.softmax = shape, softmax
+        self._index, self._rotary, self._norms, self._kernels = index, rotary, norms, kernels
 
     def __call__(self, qkv: Tensor, batch: Batch) -> Tensor:
         """[tokens, (heads + 2 * kv heads) * head_dim] -> [tokens, heads * head_dim]."""
         heads, _, head_dim = self.shape
         qkv, cache, inputs = qkv.view(qkv.shape[0], -1, head_dim), batch.caches[self._index], batch.inputs
-        self._kernels.rope_and_store(qkv, cache, self._angles, inputs.positions, inputs.slots, self._norms)
-        return batch.attend(qkv[:, :heads], cache, self._scale, self.window).flatten(1)
+        self._kernels.rope_and_store(qkv, cache, self._rotary, inputs.positions, inputs.slots, self._norms)
+        return batch.attend(qkv[:, :heads], cache, self.softmax).flatten(1)

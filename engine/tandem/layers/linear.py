@@ -4,6 +4,7 @@ from torch import Tensor
 
 from tandem_kernels.matmul import Method, Product
 from tandem_kernels.matmul_choice import usual_method
+from tandem_kernels.norm import Norm
 from tandem_kernels.suite import Suite
 
 
@@ -11,8 +12,9 @@ class Linear:
     def __init__(self, product: Product, kernels: Suite) -> None:
         self.product = product
         self.scale = 1.0  # of the result
+        self.after: Norm | None = None  # of the result, before it is added
         self.tuned: list[tuple[int, Method]] = []  # (most tokens, method), ascending
-        self._matmul = kernels.matmul
+        self._matmul, self._norm = kernels.matmul, kernels.rms_norm
 
     def __call__(self, x: Tensor, out: Tensor | None = None) -> Tensor:
         """[tokens, inputs] -> [tokens, outputs]."""
@@ -21,7 +23,9 @@ class Linear:
 
     def add_to(self, residual: Tensor, x: Tensor) -> None:
         """residual: [tokens, outputs], changed in place."""
-        if self.scale == 1:
+        if self.after:
+            self._norm(self(x), self.after, residual)
+        elif self.scale == 1:
             self._matmul(x, self.product, self._method(x.shape[0]), residual, add=True)
         else:
             residual += self(x)

@@ -6,9 +6,12 @@ from torch import Tensor
 from tandem.layers.attention import Attention, HeadShape
 from tandem.layers.experts import Mixture, Shared
 from tandem.layers.linear import Linear
+from tandem_kernels.activation import Activation
+from tandem_kernels.attention import Softmax
 from tandem_kernels.experts import Experts
 from tandem_kernels.matmul import Product
 from tandem_kernels.norm import Norm
+from tandem_kernels.rope import Rotary
 from tandem_kernels.suite import Suite
 
 
@@ -41,8 +44,8 @@ class Parts:
         self.targets[name] = self._empty(*shape)
         return self.targets[name]
 
-    def norm(self, name: str, width: int, eps: float) -> Norm:
-        return Norm(self.tensor(f"{name}.weight", width), eps)
+    def norm(self, name: str, width: int, eps: float, offset: float = 0.0) -> Norm:
+        return Norm(self.tensor(f"{name}.weight", width), eps, offset)
 
     def linear(
         self,
@@ -50,7 +53,7 @@ class Parts:
         inputs: int,
         bias: bool = False,
         norm: Norm | None = None,
-        gated: bool = False,
+        gated: Activation | None = None,
     ) -> Linear:
         """One product for the checkpoint's matrices in `outputs`: side by side, or gate and up."""
 
@@ -63,6 +66,14 @@ class Parts:
         return self.linear_of(
             Product(joined("weight", inputs), joined("bias") if bias else None, norm, gated)
         )
+
+    def stacked_gated_linear(
+        self, name: str, inner: int, inputs: int, norm: Norm, gated: Activation
+    ) -> Linear:
+        """From one matrix of the checkpoint, in which gate rows precede up rows."""
+        weight = self._empty(2 * inner, inputs)
+        self.targets[f"{name}.weight"] = weight.view(inner, 2, inputs).transpose(0, 1)
+        return self.linear_of(Product(weight, None, norm, gated))
 
     def linear_of(self, product: Product) -> Linear:
         self.linears.append(Linear(product, self.kernels))
@@ -103,13 +114,10 @@ class Parts:
     def attention(
         self,
         shape: HeadShape,
-        angles: Tensor,
+        rotary: Rotary,
         norms: tuple[Norm, Norm] | None,
-        window: int | None,
-        scale: float,
+        softmax: Softmax,
     ) -> Attention:
         """The next attention layer. Each has its own slice of every page."""
-        self.attentions.append(
-            Attention(len(self.attentions), shape, angles, norms, window, scale, self.kernels)
-        )
+        self.attentions.append(Attention(len(self.attentions), shape, rotary, norms, softmax, self.kernels))
         return self.attentions[-1]

@@ -7,9 +7,8 @@ from torch import Tensor
 
 from tandem.config.errors import SetupError
 
-# "dynamic" changes only past the trained context, which is never served. "longrope" changes the angles of
-# cached keys as a request grows, so it is not here.
-SCALINGS = ("default", "linear", "dynamic", "yarn", "llama3")
+# "dynamic" and "longrope" change the angles of cached keys past a length, and are served up to it.
+SCALINGS = ("default", "linear", "dynamic", "yarn", "llama3", "longrope")
 
 
 def context_limit(config: Any) -> int:
@@ -17,24 +16,27 @@ def context_limit(config: Any) -> int:
     rope, trained = config.rope_parameters, int(config.max_position_embeddings)
     if chunked := getattr(config, "dual_chunk_attention_config", None):  # plain attention is right up to here
         return int(chunked["original_max_position_embeddings"])
+    if rope.get("rope_type") == "longrope":
+        return int(rope["original_max_position_embeddings"])
     if rope.get("rope_type") == "yarn" and rope.get("factor"):
         return max(trained, int(rope["factor"] * rope.get("original_max_position_embeddings", trained)))
     return trained
 
 
-def rotary_angles(config: Any, head_dim: int, positions: int, device: torch.device) -> Tensor:
-    """[positions, head_dim] in fp32: the cosines, then the sines."""
+def rotary_angles(
+    config: Any, head_dim: int, positions: int, device: torch.device, kind: str | None = None
+) -> Tensor:
+    """[positions, turned values] in fp32: cosines, then sines. `kind` picks among a config's layer types."""
     from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-    rope = config.rope_parameters
+    rope = config.rope_parameters[kind] if kind else config.rope_parameters
     scaling = rope.get("rope_type", "default")
     if scaling not in SCALINGS:
         raise SetupError(f"rope scaling {scaling!r} is not supported; these are: {', '.join(SCALINGS)}")
-    if rope.get("partial_rotary_factor", 1) != 1:
-        raise SetupError("a partial_rotary_factor other than 1 is not supported")
+    turned = int(head_dim * rope.get("partial_rotary_factor", 1))
     if scaling == "default":
-        frequencies, gain = 1 / rope["rope_theta"] ** (torch.arange(0, head_dim, 2).float() / head_dim), 1.0
+        frequencies, gain = 1 / rope["rope_theta"] ** (torch.arange(0, turned, 2).float() / turned), 1.0
     else:
-        frequencies, gain = ROPE_INIT_FUNCTIONS[scaling](config)
+        frequencies, gain = ROPE_INIT_FUNCTIONS[scaling](config, layer_type=kind)
     angles = torch.arange(positions, device=device).float()[:, None] * frequencies.to(device)
     return torch.cat([angles.cos(), angles.sin()], dim=1) * gain

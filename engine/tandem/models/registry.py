@@ -9,21 +9,40 @@ from tandem.config.errors import SetupError
 from tandem.layers.parts import Parts
 from tandem.models import mixtures
 from tandem.models.base import Model
-from tandem.models.llama import Family, Llama
+from tandem.models.llama import Family, Llama, Mlp
 from tandem.models.pooled import ENCODER_ARCHITECTURES, PooledMaker, find_pooled
 from tandem.weights.source import read_json
 
 Make = Callable[[Any, int, Parts], Model]  # from transformers' config and the longest request
 
+_GEMMA = Family(
+    gemma=True,
+    after_attention="post_attention_layernorm",
+    before_feed_forward="pre_feedforward_layernorm",
+    feed_forward=partial(Mlp, after="post_feedforward_layernorm"),
+)
+FAMILIES = {
+    "Llama": Family(windows=False),
+    "Mistral": Family(),
+    "Qwen2": Family(qkv_bias=True, out_bias=False),
+    "Qwen3": Family(qk_norm=True),
+    "Gemma2": _GEMMA,
+    "Gemma3": _GEMMA._replace(qk_norm=True),
+    "Phi3": Family(stacked_qkv=True, feed_forward=partial(Mlp, stacked=True)),
+    "Glm4": Family(
+        out_bias=False,
+        windows=False,
+        turns_neighbours=True,
+        after_attention="post_self_attn_layernorm",
+        feed_forward=partial(Mlp, stacked=True, after="post_mlp_layernorm"),
+    ),
+    "Qwen2Moe": Family(qkv_bias=True, out_bias=False, feed_forward=mixtures.qwen),
+    "Qwen3Moe": Family(qk_norm=True, feed_forward=mixtures.qwen),
+    "Mixtral": Family(feed_forward=mixtures.mixtral),
+    "GraniteMoe": Family(windows=False, feed_forward=mixtures.granite),
+}
 ARCHITECTURES: dict[str, Make] = {
-    "LlamaForCausalLM": partial(Llama, family=Family(windows=False)),
-    "MistralForCausalLM": partial(Llama, family=Family()),
-    "Qwen2ForCausalLM": partial(Llama, family=Family(qkv_bias=True)),
-    "Qwen3ForCausalLM": partial(Llama, family=Family(qk_norm=True)),
-    "Qwen2MoeForCausalLM": partial(Llama, family=Family(qkv_bias=True, feed_forward=mixtures.qwen)),
-    "Qwen3MoeForCausalLM": partial(Llama, family=Family(qk_norm=True, feed_forward=mixtures.qwen)),
-    "MixtralForCausalLM": partial(Llama, family=Family(feed_forward=mixtures.mixtral)),
-    "GraniteMoeForCausalLM": partial(Llama, family=Family(windows=False, feed_forward=mixtures.granite)),
+    f"{name}ForCausalLM": partial(Llama, family=family) for name, family in FAMILIES.items()
 }
 
 

@@ -94,8 +94,8 @@ def load_model(name: str, settings: EngineSettings, progress: Progress) -> Loade
         torch.cuda.synchronize()  # the readers' streams write into memory that this one may have used
     stored.copy_to(parts.targets, lambda share: progress(f"loading the weights, {share:.0%}"))
     meaning: tuple[object, ...] = (dtype,)
-    if windows := [layer.window for layer in parts.attentions]:
-        meaning += (sorted(config.rope_parameters.items()), config.rms_norm_eps, windows)
+    if softmaxes := [layer.softmax for layer in parts.attentions]:
+        meaning += (sorted(config.rope_parameters.items()), config.rms_norm_eps, softmaxes)
     origin = Origin(
         folder, stored.digest, frozenset(stored.tensors.keys() - parts.targets.keys()), str(meaning)
     )
@@ -232,12 +232,13 @@ def _backend(
     ours = TritonBackend(shape, page_size, state.rows, state.inputs, state.words)
     if settings.attention == "triton":
         return ours
+    context, softmaxes = state.rows.tokens.shape[1], [layer.softmax for layer in parts.attentions]
     if importlib.util.find_spec("flashinfer") is None:
         obstacle = "it is not installed"
     elif parts.dtype not in flashinfer.DTYPES or shape.head_dim not in flashinfer.HEAD_DIMS:
         obstacle = f"it has no kernel for {parts.dtype} and heads of {shape.head_dim}"
-    elif any(layer.window and layer.window < state.rows.tokens.shape[1] for layer in parts.attentions):
-        obstacle = "the model has sliding windows"
+    elif any(cap or (window or context) < context for _, window, cap in softmaxes):
+        obstacle = "the model has sliding windows or capped scores"
     else:
         try:
             progress("preparing FlashInfer (minutes the first time; `tandem warmup` does it ahead)")

@@ -59,12 +59,8 @@ def fill(
         if name not in stored:
             raise SetupError(f"the checkpoint lacks the tensor {name}, which its config.json calls for")
         source = stored[name]
-        if target.dim() == 4 and source.shape == (
-            len(target),
-            target.shape[1] * target.shape[2],
-            target.shape[3],
-        ):
-            source = source.view(target.shape)  # the rows of stacked experts go to their places half by half
+        if target.dim() > source.dim() > 1 and target.to("meta").flatten(-3, -2).shape == source.shape:
+            source = source.view(target.shape)  # stacked gate and up rows go to their places half by half
         if source.shape != target.shape or not source.is_floating_point() or source.element_size() < 2:
             raise SetupError(
                 f"the checkpoint's {name} is {source.dtype} {list(source.shape)}, "

@@ -14,6 +14,7 @@ from torch import Tensor
 from tandem.layers.attention import Attend, HeadShape
 from tandem.layers.backends.base import Entries, Ints, Write
 from tandem.layers.backends.triton import TritonBackend
+from tandem_kernels.attention import Softmax
 from tandem_kernels.launch import processors
 
 HEAD_DIMS = (64, 128, 256)
@@ -95,11 +96,15 @@ class FlashInferBackend:
         copied.record()
         attend_short = self._rest.plan(short, pages, padded, write) if len(short.rows) else None
 
-        def attend(q: Tensor, cache: Tensor, scale: float, window: int | None) -> Tensor:
-            out = attend_short(q, cache, scale, window) if attend_short else q.new_empty(q.shape)
+        def attend(q: Tensor, cache: Tensor, softmax: Softmax) -> Tensor:
+            out = attend_short(q, cache, softmax) if attend_short else q.new_empty(q.shape)
             # The plan holds the usual scale, and `q_scale` multiplies it.
             wrapper.run(
-                q[:tokens], cache, out=out[:tokens], q_scale=scale * q.shape[2] ** 0.5, enable_pdl=False
+                q[:tokens],
+                cache,
+                out=out[:tokens],
+                q_scale=softmax.scale * q.shape[2] ** 0.5,
+                enable_pdl=False,
             )
             return out
 

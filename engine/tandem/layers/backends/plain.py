@@ -5,7 +5,7 @@ from torch import Tensor
 
 from tandem.layers.attention import Attend
 from tandem.layers.backends.base import Entries, Ints, Write
-from tandem_kernels.attention import attend_reference
+from tandem_kernels.attention import Softmax, attend_reference
 
 
 class PlainBackend:
@@ -16,11 +16,11 @@ class PlainBackend:
     def plan(self, entries: Entries, pages: Ints, padded: int, write: Write) -> Attend:
         spans = list(zip(*(column.tolist() for column in entries), strict=True))
 
-        def attend(q: Tensor, cache: Tensor, scale: float, window: int | None) -> Tensor:
+        def attend(q: Tensor, cache: Tensor, softmax: Softmax) -> Tensor:
             out = torch.zeros(q.shape, dtype=q.dtype, device=q.device)
             for row, start, count, first in spans:
                 span = slice(first, first + count)
-                out[span] = attend_reference(q[span], cache, self._pages[row], start, scale, window)
+                out[span] = attend_reference(q[span], cache, self._pages[row], start, softmax)
             return out
 
         return attend

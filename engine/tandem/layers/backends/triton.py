@@ -11,6 +11,7 @@ from tandem.layers.backends.base import Entries, Ints, Write
 from tandem.layers.backends.sharing import shared_prefixes
 from tandem.layers.backends.worklist import ALIGN, Machine, Worklist, make_worklist
 from tandem_kernels import attention
+from tandem_kernels.attention import Softmax
 from tandem_kernels.launch import processors
 from tandem_kernels.rows import Inputs, Rows
 
@@ -67,13 +68,13 @@ class TritonBackend:
                 break
         return worklist
 
-    def _attend_thin(self, q: Tensor, cache: Tensor, scale: float, window: int | None) -> Tensor:
-        return self._attend(q, cache, scale, window, any_wide=False)
+    def _attend_thin(self, q: Tensor, cache: Tensor, softmax: Softmax) -> Tensor:
+        return self._attend(q, cache, softmax, any_wide=False)
 
-    def _attend_both(self, q: Tensor, cache: Tensor, scale: float, window: int | None) -> Tensor:
-        return self._attend(q, cache, scale, window, any_wide=True)
+    def _attend_both(self, q: Tensor, cache: Tensor, softmax: Softmax) -> Tensor:
+        return self._attend(q, cache, softmax, any_wide=True)
 
-    def _attend(self, q: Tensor, cache: Tensor, scale: float, window: int | None, any_wide: bool) -> Tensor:
+    def _attend(self, q: Tensor, cache: Tensor, softmax: Softmax, any_wide: bool) -> Tensor:
         out = torch.empty(q.shape, dtype=q.dtype, device=q.device)
-        attention.attend(q, cache, out, self._pages, self._positions, self._work, scale, window, any_wide)
+        attention.attend(q, cache, out, self._pages, self._positions, self._work, softmax, any_wide)
         return out

@@ -1,4 +1,4 @@
-"""Models with experts equal transformers."""
+"""Models with experts, and the relatives of Llama, equal transformers."""
 
 import pytest
 from transformers import AutoTokenizer
@@ -8,7 +8,7 @@ from tandem.config.engine import EngineSettings
 from tandem.runner.load import load_runner
 from tandem.weights.source import model_folder
 from test_gpu_engine import random_prompts
-from tiny_models import MIXTURES, tiny_model
+from tiny_models import MIXTURES, RELATIVES, tiny_model
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
@@ -18,7 +18,7 @@ def errors_of(folder, prompts, outputs, **settings):
     return compare(load_runner(str(folder), settings, lambda _: None), folder, prompts, outputs)
 
 
-@pytest.mark.parametrize("family", MIXTURES)
+@pytest.mark.parametrize("family", MIXTURES | RELATIVES)
 def test_logits_equal_transformers_batched_and_chunked(family):
     """On a GPU, this runs the fused kernels under graphs."""
     errors = errors_of(tiny_model(family), random_prompts([2, 37, 100]), [14, 4, 6])
