@@ -85,6 +85,39 @@ spec:
                     minimum: 2
                     type: integer
                     description: 'Usable tokens of a worker''s device cache. Default: what free memory holds.'
+                  hostCacheGb:
+                    maximum: 1000000
+                    minimum: 0
+                    type: number
+                    description: 'GiB of main memory that keep pages for a worker; 0 turns the host tier off. Default:
+                      on a GPU, twice the device cache, up to a quarter of free memory.'
+                  hostCacheRatio:
+                    maximum: 1000000
+                    minimum: 0
+                    type: number
+                    description: The host tier as a multiple of the device cache, unless given in GiB.
+                  hostCacheWrite:
+                    description: 'When pages are copied to the host tier: when their request ends (`through`), when
+                      they are evicted (`back`), or once they were hit (`selective`). Default: `through`.'
+                    enum:
+                    - through
+                    - back
+                    - selective
+                    type: string
+                  diskCacheDir:
+                    minLength: 1
+                    type: string
+                    description: 'Folder of the disk tier, which outlives a worker. Default: no disk tier.'
+                  diskCacheGb:
+                    description: 'GiB of disk that one worker''s pages may take. Default: `32`.'
+                    minimum: 0
+                    exclusiveMinimum: true
+                    maximum: 1000000
+                    type: number
+                  profileDir:
+                    minLength: 1
+                    type: string
+                    description: 'Folder that `/admin/profile` writes to. Default: profiling is off.'
                   gpuMemoryFraction:
                     description: 'Share of the GPU''s memory that one worker may take. Default: `0.94`.'
                     minimum: 0
@@ -130,6 +163,48 @@ spec:
                     - auto
                     - always
                     type: string
+                  chatTemplate:
+                    minLength: 1
+                    type: string
+                    description: 'A Jinja chat template, or a file that holds one. Default: the model''s.'
+                  toolParser:
+                    description: 'How the model writes tool calls. `auto` goes by the chat template. Default: `auto`.'
+                    enum:
+                    - auto
+                    - hermes
+                    - llama3
+                    - mistral
+                    - deepseek
+                    - granite
+                    type: string
+                  reasoningParser:
+                    description: 'How the model marks its reasoning. `auto` goes by the chat template. Default:
+                      `auto`.'
+                    enum:
+                    - auto
+                    - none
+                    - think
+                    - mistral
+                    type: string
+                  samplingDefaults:
+                    description: 'Whether the model''s generation_config.json fills in what a request leaves out.
+                      Default: `model`.'
+                    enum:
+                    - model
+                    - openai
+                    type: string
+                  requestLog:
+                    description: 'A line of JSON for each request. `prompts` adds the start of its body. Default:
+                      `summary`.'
+                    enum:
+                    - 'off'
+                    - summary
+                    - prompts
+                    type: string
+                  otlpEndpoint:
+                    pattern: ^https?://[^ ]+$
+                    type: string
+                    description: 'An OpenTelemetry collector''s OTLP/HTTP address, for traces. Default: no traces.'
                   maxWaiting:
                     description: 'Most requests with no first token yet, for each ready worker. Any more get 429.
                       Default: `1024`.'
@@ -142,10 +217,15 @@ spec:
                     minimum: 0
                     type: integer
                   replicas:
-                    description: 'Router pods. Default: `1`.'
+                    description: 'Fewest router pods. Default: `1`.'
                     maximum: 1024
                     minimum: 1
                     type: integer
+                  maxReplicas:
+                    maximum: 1024
+                    minimum: 1
+                    type: integer
+                    description: 'Most router pods that the autoscaler may run. Default: `replicas`.'
                   podTemplate:
                     description: A patch of the routers' pod template. The container is named `router`.
                     properties:
@@ -169,11 +249,15 @@ spec:
                         type: object
                     type: object
                 type: object
+                x-kubernetes-validations:
+                - fieldPath: .maxReplicas
+                  message: maxReplicas must be at least replicas
+                  rule: '!has(self.maxReplicas) || !has(self.replicas) || self.maxReplicas >= self.replicas'
               prefill:
                 description: Workers that compute prompts.
                 properties:
                   minReplicas:
-                    description: 'Workers that the pool starts with and keeps. Default: `1`.'
+                    description: 'Fewest workers. With 0, an idle pool has none. Default: `1`.'
                     maximum: 1024
                     minimum: 0
                     type: integer
@@ -181,7 +265,8 @@ spec:
                     maximum: 1024
                     minimum: 1
                     type: integer
-                    description: 'Most workers that the pool can be scaled to. Default: no limit.'
+                    description: 'Most workers. Default: what `gpuBudget` allows, and without one `minReplicas`,
+                      or 1 if that is 0. Under external scaling, no limit.'
                   engine:
                     description: Settings laid over `spec.engine` for this pool.
                     properties:
@@ -209,6 +294,39 @@ spec:
                         minimum: 2
                         type: integer
                         description: 'Usable tokens of a worker''s device cache. Default: what free memory holds.'
+                      hostCacheGb:
+                        maximum: 1000000
+                        minimum: 0
+                        type: number
+                        description: 'GiB of main memory that keep pages for a worker; 0 turns the host tier off.
+                          Default: on a GPU, twice the device cache, up to a quarter of free memory.'
+                      hostCacheRatio:
+                        maximum: 1000000
+                        minimum: 0
+                        type: number
+                        description: The host tier as a multiple of the device cache, unless given in GiB.
+                      hostCacheWrite:
+                        description: 'When pages are copied to the host tier: when their request ends (`through`),
+                          when they are evicted (`back`), or once they were hit (`selective`). Default: `through`.'
+                        enum:
+                        - through
+                        - back
+                        - selective
+                        type: string
+                      diskCacheDir:
+                        minLength: 1
+                        type: string
+                        description: 'Folder of the disk tier, which outlives a worker. Default: no disk tier.'
+                      diskCacheGb:
+                        description: 'GiB of disk that one worker''s pages may take. Default: `32`.'
+                        minimum: 0
+                        exclusiveMinimum: true
+                        maximum: 1000000
+                        type: number
+                      profileDir:
+                        minLength: 1
+                        type: string
+                        description: 'Folder that `/admin/profile` writes to. Default: profiling is off.'
                       gpuMemoryFraction:
                         description: 'Share of the GPU''s memory that one worker may take. Default: `0.94`.'
                         minimum: 0
@@ -272,7 +390,7 @@ spec:
                 description: Workers that fetch a prompt's pages and generate.
                 properties:
                   minReplicas:
-                    description: 'Workers that the pool starts with and keeps. Default: `1`.'
+                    description: 'Fewest workers. With 0, an idle pool has none. Default: `1`.'
                     maximum: 1024
                     minimum: 0
                     type: integer
@@ -280,7 +398,8 @@ spec:
                     maximum: 1024
                     minimum: 1
                     type: integer
-                    description: 'Most workers that the pool can be scaled to. Default: no limit.'
+                    description: 'Most workers. Default: what `gpuBudget` allows, and without one `minReplicas`,
+                      or 1 if that is 0. Under external scaling, no limit.'
                   engine:
                     description: Settings laid over `spec.engine` for this pool.
                     properties:
@@ -308,6 +427,39 @@ spec:
                         minimum: 2
                         type: integer
                         description: 'Usable tokens of a worker''s device cache. Default: what free memory holds.'
+                      hostCacheGb:
+                        maximum: 1000000
+                        minimum: 0
+                        type: number
+                        description: 'GiB of main memory that keep pages for a worker; 0 turns the host tier off.
+                          Default: on a GPU, twice the device cache, up to a quarter of free memory.'
+                      hostCacheRatio:
+                        maximum: 1000000
+                        minimum: 0
+                        type: number
+                        description: The host tier as a multiple of the device cache, unless given in GiB.
+                      hostCacheWrite:
+                        description: 'When pages are copied to the host tier: when their request ends (`through`),
+                          when they are evicted (`back`), or once they were hit (`selective`). Default: `through`.'
+                        enum:
+                        - through
+                        - back
+                        - selective
+                        type: string
+                      diskCacheDir:
+                        minLength: 1
+                        type: string
+                        description: 'Folder of the disk tier, which outlives a worker. Default: no disk tier.'
+                      diskCacheGb:
+                        description: 'GiB of disk that one worker''s pages may take. Default: `32`.'
+                        minimum: 0
+                        exclusiveMinimum: true
+                        maximum: 1000000
+                        type: number
+                      profileDir:
+                        minLength: 1
+                        type: string
+                        description: 'Folder that `/admin/profile` writes to. Default: profiling is off.'
                       gpuMemoryFraction:
                         description: 'Share of the GPU''s memory that one worker may take. Default: `0.94`.'
                         minimum: 0
@@ -371,7 +523,7 @@ spec:
                 description: Workers that do both. With no pool given, the service has one of these.
                 properties:
                   minReplicas:
-                    description: 'Workers that the pool starts with and keeps. Default: `1`.'
+                    description: 'Fewest workers. With 0, an idle pool has none. Default: `1`.'
                     maximum: 1024
                     minimum: 0
                     type: integer
@@ -379,7 +531,8 @@ spec:
                     maximum: 1024
                     minimum: 1
                     type: integer
-                    description: 'Most workers that the pool can be scaled to. Default: no limit.'
+                    description: 'Most workers. Default: what `gpuBudget` allows, and without one `minReplicas`,
+                      or 1 if that is 0. Under external scaling, no limit.'
                   engine:
                     description: Settings laid over `spec.engine` for this pool.
                     properties:
@@ -407,6 +560,39 @@ spec:
                         minimum: 2
                         type: integer
                         description: 'Usable tokens of a worker''s device cache. Default: what free memory holds.'
+                      hostCacheGb:
+                        maximum: 1000000
+                        minimum: 0
+                        type: number
+                        description: 'GiB of main memory that keep pages for a worker; 0 turns the host tier off.
+                          Default: on a GPU, twice the device cache, up to a quarter of free memory.'
+                      hostCacheRatio:
+                        maximum: 1000000
+                        minimum: 0
+                        type: number
+                        description: The host tier as a multiple of the device cache, unless given in GiB.
+                      hostCacheWrite:
+                        description: 'When pages are copied to the host tier: when their request ends (`through`),
+                          when they are evicted (`back`), or once they were hit (`selective`). Default: `through`.'
+                        enum:
+                        - through
+                        - back
+                        - selective
+                        type: string
+                      diskCacheDir:
+                        minLength: 1
+                        type: string
+                        description: 'Folder of the disk tier, which outlives a worker. Default: no disk tier.'
+                      diskCacheGb:
+                        description: 'GiB of disk that one worker''s pages may take. Default: `32`.'
+                        minimum: 0
+                        exclusiveMinimum: true
+                        maximum: 1000000
+                        type: number
+                      profileDir:
+                        minLength: 1
+                        type: string
+                        description: 'Folder that `/admin/profile` writes to. Default: profiling is off.'
                       gpuMemoryFraction:
                         description: 'Share of the GPU''s memory that one worker may take. Default: `0.94`.'
                         minimum: 0
@@ -467,7 +653,7 @@ spec:
                   message: maxReplicas must be at least minReplicas
                   rule: '!has(self.maxReplicas) || !has(self.minReplicas) || self.maxReplicas >= self.minReplicas'
               slo:
-                description: Latency targets. They are checked and stored, and do not change a pool's size.
+                description: 'The latency that the autoscaler holds. Default: it keeps queues short.'
                 properties:
                   ttft:
                     maxLength: 16
@@ -484,8 +670,19 @@ spec:
                       rule: self.matches('^([0-9]*[1-9][0-9]*([.][0-9]+)?|0+[.][0-9]*[1-9][0-9]*)(ms|s)$')
                     description: Time for each later token, such as `30ms`.
                 type: object
+              scaling:
+                description: 'Who sets the pools'' sizes: Tandem, or HPA, KEDA and `kubectl scale`. Default: `auto`.'
+                enum:
+                - auto
+                - external
+                type: string
+              gpuBudget:
+                maximum: 1000000
+                minimum: 1
+                type: integer
+                description: 'Most GPUs that the service holds at once. Default: no limit.'
               ingress:
-                description: 'An Ingress for `/v1` and `/health`. Default: none.'
+                description: 'An Ingress for the public routes. Default: none.'
                 properties:
                   host:
                     description: The host name that clients call.
@@ -504,6 +701,65 @@ spec:
                     description: 'A TLS Secret with the host''s certificate. Default: plain HTTP.'
                 required:
                 - host
+                type: object
+              gateway:
+                description: 'An HTTPRoute for the public routes. Default: none.'
+                properties:
+                  host:
+                    description: The host name that clients call.
+                    maxLength: 253
+                    pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                    type: string
+                  name:
+                    description: The Gateway's name.
+                    maxLength: 253
+                    pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                    type: string
+                  namespace:
+                    maxLength: 253
+                    pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                    type: string
+                    description: 'The Gateway''s namespace. Default: the service''s.'
+                  sectionName:
+                    maxLength: 253
+                    pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                    type: string
+                    description: 'One listener of the Gateway. Default: all that fit.'
+                required:
+                - host
+                - name
+                type: object
+              apiKeySecret:
+                description: 'The keys that clients must send, split by commas. Default: none is asked for.'
+                properties:
+                  name:
+                    description: The Secret's name.
+                    maxLength: 253
+                    pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                    type: string
+                  key:
+                    description: 'The value''s key. Default: `token`.'
+                    maxLength: 253
+                    pattern: ^[-._a-zA-Z0-9]+$
+                    type: string
+                required:
+                - name
+                type: object
+              adminKeySecret:
+                description: 'The key for `/admin`. Default: `/admin` answers on a router''s loopback only.'
+                properties:
+                  name:
+                    description: The Secret's name.
+                    maxLength: 253
+                    pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                    type: string
+                  key:
+                    description: 'The value''s key. Default: `token`.'
+                    maxLength: 253
+                    pattern: ^[-._a-zA-Z0-9]+$
+                    type: string
+                required:
+                - name
                 type: object
               hubTokenSecret:
                 description: The Hugging Face token, for gated and private models.
@@ -547,6 +803,38 @@ spec:
               workers:
                 type: string
                 description: Ready and wanted workers, such as `2/3`.
+              decisions:
+                description: The autoscaler's last ten, oldest first.
+                items:
+                  description: A change of a pool's size, or of a worker's role.
+                  properties:
+                    time:
+                      description: When it was made.
+                      type: string
+                    message:
+                      description: What changed and why, with the numbers.
+                      type: string
+                  required:
+                  - time
+                  - message
+                  type: object
+                type: array
+              rollout:
+                description: The state of the last change of the workers.
+                properties:
+                  attempt:
+                    description: 'A digest of the spec and image that are being rolled out. Default: ``.'
+                    type: string
+                  lastGood:
+                    type: string
+                    description: The last image and settings that served, as JSON.
+                  roomMadeAt:
+                    type: string
+                    description: When an old worker last gave way for lack of room.
+                  rolledBack:
+                    type: string
+                    description: Why this attempt was given up, if it was.
+                type: object
               conditions:
                 description: Whether the service answers, is changing, or has a problem.
                 items:

@@ -1,10 +1,11 @@
-"""One Helm install and one volume of models for the whole run. All of it is removed at the end."""
+"""One Helm install, one Prometheus and one volume of models for the whole run, removed at its end."""
 
 import contextlib
 import io
 import json
 import tarfile
 
+import prometheus
 import pytest
 from kube import (
     CHECKOUT,
@@ -32,6 +33,10 @@ def pytest_addoption(parser):
         "--slim-image", default="localhost/tandem:e2e", help="The operator's and routers' image."
     )
     parser.addoption("--worker-image", default="localhost/tandem-worker:e2e", help="The workers' image.")
+    parser.addoption(
+        "--prometheus-image", default="localhost/prometheus:e2e", help="Prometheus 2.34 or later."
+    )
+    parser.addoption("--ingress-tls", default="127.0.0.1:8443", help="The same for HTTPS.")
     parser.addoption("--device", default="auto", help="`cpu` for a cluster without GPUs.")
     parser.addoption(
         "--ingress", default="127.0.0.1:8080", help="HOST:PORT of the default ingress controller."
@@ -43,6 +48,8 @@ def pytest_runtest_makereport(item, call):
     """The cluster is gone by the time that anyone reads a failure, so the report carries its state."""
     report = yield
     if report.failed:
+        with contextlib.suppress(Refused):
+            report.sections.append(("events", kubectl("events", "--types=Warning")[-3000:]))
         logs = ("logs", "--prefix", "--ignore-errors", "--tail=30", "--selector")
         for namespace, pods in ((NAMESPACE, f"{LABEL}/service"), (OPERATOR_NAMESPACE, OPERATOR_PODS)):
             with contextlib.suppress(Refused):
@@ -62,9 +69,11 @@ def operator(request):
     labels = {"pod-security.kubernetes.io/enforce": "restricted"}
     for name in (NAMESPACE, OPERATOR_NAMESPACE):
         apply({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name, "labels": labels}})
+    prometheus.install(request.config.option.prometheus_image)
     images = {"slim": request.config.option.slim_image, "worker": request.config.option.worker_image}
     run(
         *("helm", "install", "tandem", CHECKOUT / "charts/tandem", f"--namespace={OPERATOR_NAMESPACE}"),
+        f"--set=prometheusUrl={prometheus.URL}",
         *("--set-json", f"images={json.dumps(images)}", "--wait", "--timeout=5m"),
     )
 
@@ -77,7 +86,7 @@ def uninstall():
 
 @pytest.fixture(scope="session")
 def models(request, operator):
-    """The claim `models`, which holds `tiny`, `strange`, and `tiny` again as the hub's cache would."""
+    """The claim `models`, which holds `tiny`, `other`, `strange`, and `tiny` as the hub's cache would."""
     claim = {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "1Gi"}}}
     apply(
         {"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": {"name": "models"}, "spec": claim}
@@ -111,6 +120,7 @@ def model_archive():
     cached, commit = f"hub/models--{HUB_ID.replace('/', '--')}", "0" * 40
     folders = {
         "tiny": tiny,
+        "other": {file.name: file.read_bytes() for file in tiny_model("qwen2").iterdir()},
         "strange": strange,
         f"{cached}/snapshots/{commit}": tiny,
         f"{cached}/refs": {"main": commit.encode()},

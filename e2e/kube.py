@@ -5,13 +5,15 @@ import subprocess
 import time
 from pathlib import Path
 
+from prometheus_client.parser import text_string_to_metric_families
+
 CHECKOUT = Path(__file__).resolve().parents[1]
 NAMESPACE = "tandem-e2e"
 OPERATOR_NAMESPACE = "tandem-e2e-operator"
 OPERATOR_PODS = "app.kubernetes.io/name=tandem-operator"
 LABEL = "serving.tandem.dev"
 HUB_ID = "tandem-e2e/tiny"  # in the tests' model cache only
-CHILD_KINDS = "workerpools,deployments,replicasets,services,ingresses,pods"
+CHILD_KINDS = "workerpools,deployments,replicasets,services,ingresses,pods,networkpolicies,pdb,secrets"
 
 
 class Refused(Exception):
@@ -65,6 +67,19 @@ def eventually(check, timeout=300):
             time.sleep(1)
 
 
+def api_server_count(metric, **allowed):
+    """The sum of the series of one of its counters whose labels have one of the allowed values."""
+    lines = (line for line in kubectl("get", "--raw=/metrics").splitlines() if line.startswith(metric + "{"))
+    samples = (
+        sample for family in text_string_to_metric_families("\n".join(lines)) for sample in family.samples
+    )
+    return sum(s.value for s in samples if all(s.labels[name] in values for name, values in allowed.items()))
+
+
+def uids(objects):
+    return {obj["metadata"]["uid"] for obj in objects}
+
+
 def manifest(name, spec):
     return {
         "apiVersion": f"{LABEL}/v1alpha1",
@@ -96,6 +111,21 @@ class Service:
         )
         found = get(kinds, "--selector", selector) or []
         return [child for child in found if child["metadata"]["annotations"][f"{LABEL}/service"] == self.name]
+
+    def workers(self, **labels):
+        return self.children("pods", component="worker", **labels)
+
+    def events(self, reason):
+        selector = f"involvedObject.uid={self.get()['metadata']['uid']},reason={reason}"
+        return [event["message"] for event in get("events", "--field-selector", selector) or []]
+
+    def wait_for_event(self, reason, text=""):
+        def told():
+            messages = self.events(reason)
+            assert any(text in message for message in messages), (messages, self.get().get("status"))
+            return next(message for message in messages if text in message)
+
+        return eventually(told)
 
     def conditions(self):
         """Those that describe the current spec, by type."""

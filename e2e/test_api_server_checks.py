@@ -26,6 +26,10 @@ from tandem.config.service import ServiceSpec
         ("spec.slo.tpot", {"slo": {"tpot": "0.0ms"}}),
         ("spec.ingress.host", {"ingress": {"host": "https://chat.example.com"}}),
         ("spec.router.replicas", {"router": {"replicas": 0}}),
+        ("spec.router.maxReplicas", {"router": {"replicas": 3, "maxReplicas": 2}}),
+        ("spec.scaling", {"scaling": "hpa"}),
+        ("spec.gpuBudget", {"gpuBudget": 0}),
+        ("spec.gateway.name", {"gateway": {"host": "chat.example.com"}}),
         ("spec.mixed.podTemplate.nodeSelector", {"mixed": {"podTemplate": {"nodeSelector": {"a": "b"}}}}),
     ],
 )
@@ -58,6 +62,13 @@ def test_the_examples_apply():
     examples = CHECKOUT / "manifests/examples"
     output = kubectl("create", "--dry-run=server", "--filename", examples)
     assert output.count("created") == len(list(examples.iterdir()))
+
+
+def test_the_hpa_example_applies():
+    output = kubectl(
+        "create", "--dry-run=server", "--filename", CHECKOUT / "manifests/external-scaling/hpa.yaml"
+    )
+    assert output.count("created") == 2
 
 
 def test_the_plain_manifest_is_what_helm_renders():

@@ -56,6 +56,14 @@ def test_a_worker_that_cannot_start(create, pool, reason, cause):
     assert cause in create(reason.lower(), mixed=pool).wait_for_problem(reason)
 
 
+def test_a_gateway_in_a_cluster_without_the_gateway_api(create):
+    if get("crd", "httproutes.gateway.networking.k8s.io"):
+        pytest.skip("this cluster has the Gateway API")
+    service = create("routed", gateway={"name": "public", "host": "a.example.com"}, mixed={"minReplicas": 0})
+    assert "the cluster has no Gateway API" in service.wait_for_problem("ChildRefused")
+    assert service.children("deployments")
+
+
 def test_an_object_that_has_a_childs_name_is_left_alone(create):
     kubectl("create", "service", "clusterip", "taken", "--tcp=5432")
     before = get("service", "taken")

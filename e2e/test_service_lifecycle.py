@@ -19,6 +19,7 @@ from kube import (
     is_ready,
     kubectl,
     name_of,
+    uids,
 )
 
 NAME = "8b.a-name-that-no-service-or-label-could-have-because-it-is-far-too-long-for-them"
@@ -35,6 +36,7 @@ def service(tiny_spec):
     kubectl("create", "secret", "generic", "hub", f"--from-literal=token={TOKEN}")
     spec = {
         "model": HUB_ID,
+        "scaling": "external",
         "hubTokenSecret": {"name": "hub"},
         "modelCache": {"claimName": "models"},
         "router": {"servedModelName": SERVED_NAME, "podTemplate": offline("router")},
@@ -49,10 +51,6 @@ def service(tiny_spec):
         service.delete()
 
 
-def uids(objects):
-    return {obj["metadata"]["uid"] for obj in objects}
-
-
 def test_the_token_and_the_users_text_reach_the_pods_unchanged(service):
     assert [model["id"] for model in service.router_json("/v1/models")["data"]] == [SERVED_NAME]
     (worker,) = service.children("pods", role="mixed")
@@ -61,7 +59,6 @@ def test_the_token_and_the_users_text_reach_the_pods_unchanged(service):
 
 def test_kubectl_scale_adds_and_removes_a_worker(service):
     (pool,) = map(name_of, service.children("workerpools"))
-    first = uids(service.children("pods", role="mixed"))
     kubectl("scale", "workerpool", pool, "--replicas=2")
 
     def router_has_both():
@@ -75,10 +72,11 @@ def test_kubectl_scale_adds_and_removes_a_worker(service):
 
     kubectl("scale", "workerpool", pool, "--replicas=1")
 
-    def the_newer_is_gone():
-        assert uids(service.children("pods", role="mixed")) == first
+    def one_is_left():
+        assert len(service.workers()) == 1
 
-    eventually(the_newer_is_gone)
+    eventually(one_is_left)
+    assert not service.events("EditUndone")
 
 
 @pytest.mark.parametrize("replicas", [0, 3])
@@ -103,10 +101,13 @@ def test_deleted_children_come_back(service):
     def names(objects):
         return {(obj["kind"], name_of(obj)) for obj in objects}
 
-    kinds = "workerpools,deployments,services,ingresses"
+    kinds = "workerpools,deployments,services,ingresses,networkpolicies,pdb,secrets"
     before = service.children(kinds)
     pods = uids(service.children("pods"))
-    kubectl("delete", *(f"{kind}/{name}" for kind, name in names(before)))
+    kubectl(
+        "delete", "secret", *(name_of(obj) for obj in before if obj["kind"] == "Secret")
+    )  # before its pods
+    kubectl("delete", *(f"{kind}/{name}" for kind, name in names(before) if kind != "Secret"))
 
     def back():
         after, new_pods = service.children(kinds), service.children("pods")
@@ -115,35 +116,6 @@ def test_deleted_children_come_back(service):
 
     eventually(back)
     service.wait_until_settled()
-
-
-def test_a_changed_spec_starts_the_new_worker_before_it_stops_the_old(service):
-    old = uids(service.children("pods", role="mixed"))
-    service.patch({"model": "pvc://models/tiny", "engine": {"maxRunning": 7}})
-
-    def replaced():
-        pods = service.children("pods", role="mixed")
-        if not any(map(is_ready, pods)):
-            pytest.fail("the service had no ready worker")
-        assert not uids(pods) & old
-        return pods
-
-    (new,) = eventually(replaced)
-    assert {"--max-running=7", "/mnt/model/tiny"} <= set(new["spec"]["containers"][0]["args"])
-    assert [worker["id"] for worker in service.router_json("/admin/workers")] == [name_of(new)]
-
-
-def test_a_change_that_cannot_run_leaves_the_old_pods_serving(service):
-    service.wait_until_settled()
-    model, old = service.get()["spec"]["model"], uids(filter(is_ready, service.children("pods")))
-    service.patch({"model": "pvc://models/absent"})
-    assert "absent" in service.wait_for_problem("SetupFailed")
-    assert service.conditions()["Ready"]["status"] == "True"
-    assert uids(filter(is_ready, service.children("pods"))) == old
-
-    service.patch({"model": model})
-    service.wait_until_settled()
-    assert uids(filter(is_ready, service.children("pods"))) == old
 
 
 def test_the_standby_takes_over_from_a_deleted_operator(service):

@@ -1,16 +1,38 @@
 """The main path: apply a service with prefill and decode pools, and call it through the Ingress."""
 
+import contextlib
+import json
+import re
+import ssl
+
 import httpx
 import openai
+import prometheus
 import pytest
 import yaml
-from kube import CHECKOUT, OPERATOR_NAMESPACE, OPERATOR_PODS, Service, eventually, get, kubectl, name_of
-from prometheus_client.parser import text_string_to_metric_families
+from kube import (
+    CHECKOUT,
+    NAMESPACE,
+    OPERATOR_NAMESPACE,
+    OPERATOR_PODS,
+    Refused,
+    Service,
+    api_server_count,
+    eventually,
+    get,
+    kubectl,
+    name_of,
+    run,
+    uids,
+)
 from tokenizers import Tokenizer
 
+from tandem.protocol.framing import ROUTER_PATH
+from tandem.tiers.peer_messages import LEASE_PATH, READ_PATH
 from tiny_models import reference_tokens, tiny_model
 
 HOST = "chat.example.com"
+API_KEY = "not-a-real-key"
 MODEL = "pvc://models/tiny"
 
 
@@ -24,7 +46,10 @@ def ingress(request):
 @pytest.fixture(scope="module")
 def chat(tiny_spec, ingress):
     example = yaml.safe_load((CHECKOUT / "manifests/examples/split.yaml").read_text())
-    service = Service("chat", example["spec"] | tiny_spec | {"router": {"split": "always"}})
+    kubectl("create", "secret", "generic", "api", f"--from-literal=token={API_KEY}")
+    # A tiny model on a busy CPU misses the example's SLO, so the budget keeps its pools at one worker.
+    changes = {"router": {"split": "always"}, "apiKeySecret": {"name": "api"}, "gpuBudget": 2}
+    service = Service("chat", example["spec"] | tiny_spec | changes)
 
     def answers():
         assert ingress.get("/health").status_code == 200
@@ -41,7 +66,7 @@ def chat(tiny_spec, ingress):
 @pytest.fixture(scope="module")
 def client(chat, ingress):
     url = str(ingress.base_url.join("/v1"))
-    return openai.OpenAI(base_url=url, api_key="unused", default_headers={"Host": HOST}, max_retries=0)
+    return openai.OpenAI(base_url=url, api_key=API_KEY, default_headers={"Host": HOST}, max_retries=0)
 
 
 def fetched_tokens(chat):
@@ -102,26 +127,80 @@ def test_a_worker_has_a_gpu_and_shared_memory_and_can_add_kernels(chat, tiny_spe
     assert int(shared_kib) > 64 * 1024
 
 
-def api_requests(verbs, resources):
-    families = text_string_to_metric_families(kubectl("get", "--raw=/metrics"))
-    samples = next(family.samples for family in families if family.name == "apiserver_request")
-    return sum(s.value for s in samples if s.labels["verb"] in verbs and s.labels["resource"] in resources)
+def test_a_workers_port_asks_for_the_key_and_a_policy_covers_the_rest(chat):
+    (pod,) = chat.workers(role="decode")
+    ask = (
+        "import http.client, sys\n"
+        "for path in sys.argv[2:]:\n"
+        "    to = http.client.HTTPConnection(sys.argv[1], 8000)\n"
+        "    to.request('GET', path, headers={'Upgrade': 'tandem/1', 'Authorization': 'Bearer wrong'})\n"
+        "    print(to.getresponse().status)"
+    )
+    paths = (ROUTER_PATH, LEASE_PATH, READ_PATH, "/status", "/metrics")
+    assert chat.in_router("python", "-c", ask, pod["status"]["podIP"], *paths).split() == [
+        *["401"] * 4,
+        "200",
+    ]
+
+    (policy,) = chat.children("networkpolicies")
+    selector = ",".join(map("=".join, policy["spec"]["podSelector"]["matchLabels"].items()))
+    assert uids(get("pods", "--selector", selector)) == uids(chat.workers())
 
 
-def test_a_reconcile_that_finds_nothing_to_do_sends_no_write(chat):
+def test_the_api_asks_for_the_key_of_the_secret(chat, ingress):
+    assert ingress.get("/v1/models").status_code == 401
+    assert ingress.get("/v1/models", headers={"Authorization": f"Bearer {API_KEY}"}).status_code == 200
+
+
+def test_the_operator_may_read_no_secret_of_a_service():
+    def may(*what):
+        account = f"--as=system:serviceaccount:{OPERATOR_NAMESPACE}:tandem-operator"
+        with contextlib.suppress(Refused):  # "no" is also an exit code
+            return kubectl("auth", "can-i", *what, account).strip() == "yes"
+        return False
+
+    assert may("create", "secrets")
+    assert not any(may(verb, "secrets") for verb in ("get", "list", "watch", "patch"))
+
+
+def test_every_query_of_the_dashboard_and_of_keda_finds_data(chat, client):
+    client.completions.create(model=MODEL, prompt="Hello", max_tokens=4)
+    dashboard = json.loads((CHECKOUT / "manifests/monitoring/dashboard.json").read_text())
+    queries = [target["expr"] for panel in dashboard["panels"] for target in panel["targets"]]
+    *_, keda = yaml.safe_load_all((CHECKOUT / "manifests/external-scaling/keda.yaml").read_text())
+    queries.append(keda["spec"]["triggers"][0]["metadata"]["query"])
+    names = {"$namespace": NAMESPACE, "default": NAMESPACE, "$service": "chat", "by-keda": "chat"}
+    for query in queries:
+        for name, value in (names | {"$__rate_interval": "1m"}).items():
+            query = query.replace(name, value)
+
+        def found(query=query):
+            assert prometheus.query(query), query
+
+        eventually(found, timeout=60)
+
+
+def test_the_alerts_read_only_metrics_that_exist(chat):
+    for metric in set(re.findall(r"tandem_\w+", (CHECKOUT / "manifests/monitoring/alerts.yaml").read_text())):
+        assert prometheus.query(metric), metric
+
+
+def test_an_idle_operator_sends_no_write(chat):
     def writes():
-        ours = ("inferenceservices", "workerpools", "deployments", "services", "ingresses")
-        return api_requests(("APPLY", "POST", "DELETE"), ours)
+        ours = "inferenceservices workerpools deployments services ingresses networkpolicies secrets"
+        return api_server_count(
+            "apiserver_request_total", verb=("APPLY", "POST", "DELETE"), resource=ours.split()
+        )
 
     before = writes()
-    for poke in range(2):  # the second look proves that the first has ended
-        looks = api_requests(("LIST",), ("workerpools",))
+    for poke in range(2):  # each wakes the reconcile, and is followed by a round of the autoscaler
+        asked = prometheus.queries_answered()
         kubectl("annotate", "inferenceservice", "chat", f"poke={poke}", "--overwrite")
 
-        def looked(looks=looks):
-            assert api_requests(("LIST",), ("workerpools",)) > looks
+        def decided(asked=asked):
+            assert prometheus.queries_answered() > asked
 
-        eventually(looked)
+        eventually(decided)
     assert writes() == before > 0
 
 
@@ -138,3 +217,25 @@ def test_the_operator_and_an_idle_router_stay_small(chat):
     print(f"peak resident memory in MB: operators {peaks}, router {router}")
     assert len(peaks) == 2 and max(peaks) < 150
     assert router < 400
+
+
+def test_an_ingress_with_a_certificate_answers_over_tls(request, chat, tmp_path):
+    key, certificate = tmp_path / "key", tmp_path / "certificate"
+    run(
+        *("openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", f"/CN={HOST}"),
+        *("-addext", f"subjectAltName=DNS:{HOST}", "-keyout", key, "-out", certificate),
+    )
+    kubectl("create", "secret", "tls", "certificate", f"--key={key}", f"--cert={certificate}")
+    chat.patch({"ingress": {"tlsSecretName": "certificate"}})
+    trusted = ssl.create_default_context(cafile=certificate)
+
+    def answers():
+        with httpx.Client(verify=trusted, headers={"Host": HOST}, trust_env=False) as https:
+            try:
+                url = f"https://{request.config.option.ingress_tls}/health"
+                assert https.get(url, extensions={"sni_hostname": HOST}).status_code == 200
+            except httpx.TransportError as error:  # the controller's own certificate, until it has ours
+                raise AssertionError(error) from None
+        assert chat.get()["status"]["url"] == f"https://{HOST}"
+
+    eventually(answers, timeout=60)

@@ -3,6 +3,7 @@ E2E_HOME=${TANDEM_E2E_HOME:-$HOME/.cache/tandem-e2e} # programs and images, kept
 STATE=$E2E_HOME/state                                # the running cluster
 SCRIPTS=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
 NODE_IP=10.244.0.1
+INGRESS_TLS_PORT=8443
 INGRESS_PORT=8080 # this and the other ports are in the cluster's own network namespace
 
 export PATH=$E2E_HOME/conda/bin:$E2E_HOME/deb/usr/bin:$E2E_HOME/deb/usr/sbin:$PATH:/usr/sbin:/sbin

@@ -161,10 +161,12 @@ def main(home: Path) -> None:
     engine = write_layer(with_libraries(packages(needed("cpu") - slim)), folder)
     code = write_layer(tandem(), folder)
     pause = write_layer({"pause": home / "deb/usr/bin/catatonit"}, folder)
-    for stale in set(folder.glob("*.tar")) - {base, engine, code, pause}:
+    prometheus = write_layer({"bin/prometheus": home / "conda/bin/prometheus"}, folder)
+    for stale in set(folder.glob("*.tar")) - {base, engine, code, pause, prometheus}:
         stale.unlink()
     manifest = [
         write_image("pause:1", ["/pause", "-P"], [pause], folder),
+        write_image("prometheus:e2e", ["/bin/prometheus"], [prometheus], folder),
         write_image("tandem:e2e", ["tandem"], [base, code], folder),
         write_image("tandem-worker:e2e", ["tandem"], [base, engine, code], folder),
     ]

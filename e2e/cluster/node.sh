@@ -120,7 +120,8 @@ cluster.local:53 {
 END
 start coredns -conf Corefile
 start traefik --global.checkNewVersion=false --global.sendAnonymousUsage=false \
-  --entryPoints.web.address=127.0.0.1:$INGRESS_PORT --providers.kubernetesIngress
+  --entryPoints.web.address=127.0.0.1:$INGRESS_PORT --providers.kubernetesIngress \
+  --entryPoints.websecure.address=127.0.0.1:$INGRESS_TLS_PORT --entryPoints.websecure.http.tls=true
 
 kubectl apply -f - <<END
 apiVersion: networking.k8s.io/v1

@@ -27,7 +27,7 @@ def container(template):
 
 
 def engine_of(template):
-    parser = argparse.ArgumentParser()
+    parser = argparse.ArgumentParser(allow_abbrev=False)
     add_flags(parser, EngineSettings, "engine")
     return from_flags(EngineSettings, parser.parse_known_args(container(template)["args"])[0])
 
@@ -122,3 +122,59 @@ def test_any_service_name_gives_valid_names_of_its_own(name, other):
     longest = f"{stem(name)}-workers-0123456789"
     assert re.fullmatch(r"[a-z][-a-z0-9]{0,62}", longest) and not stem(name).endswith("-")
     assert (stem(name) == stem(other)) == (name == other)
+
+
+def test_all_pools_share_one_revision_of_pages_and_streams_which_follows_model_image_and_engine():
+    def revision(role="prefill", image="worker:1", **fields):
+        spec = spec_of(**{"prefill": {}, "decode": {"engine": {"maxRunning": 9}}} | fields)
+        args = container(worker_template("chat", spec, role, image))["args"]
+        return next(arg for arg in args if arg.startswith("--revision="))
+
+    placed = {"podTemplate": {"spec": {"nodeSelector": {"a": "b"}}}}
+    assert revision() == revision("decode") == revision(prefill=placed)
+    patched = {"podTemplate": {"spec": {"containers": [{"name": "worker", "image": "mine:1"}]}}}
+    changed = [
+        revision(model="org/other"),
+        revision(image="worker:2"),
+        revision(decode={}),
+        revision(prefill=patched),
+    ]
+    assert len({revision(), *changed}) == 5
+
+
+def test_api_and_admin_keys_reach_only_the_routers():
+    keys = {"apiKeySecret": {"name": "keys", "key": "api"}, "adminKeySecret": {"name": "admin"}}
+    env = container(router_template("chat", spec_of(**keys), "workers", "router:1"))["env"]
+    secrets = {each["name"]: each["valueFrom"]["secretKeyRef"] for each in env if "valueFrom" in each}
+    assert secrets["TANDEM_API_KEY"] == {"name": "keys", "key": "api"}
+    assert secrets["TANDEM_ADMIN_KEY"] == {"name": "admin", "key": "token"}
+    assert worker(**keys) == worker()
+
+
+@pytest.mark.parametrize(("router", "flags"), [({}, ["900"]), ({"workerWaitSeconds": 5}, ["5"])])
+def test_a_router_holds_a_request_for_as_long_as_a_pod_may_take_to_start(router, flags):
+    args = container(router_template("chat", spec_of(router=router), "workers", "router:1"))["args"]
+    assert [arg.partition("=")[2] for arg in args if arg.startswith("--worker-wait-seconds")] == flags
+
+
+def test_caches_and_profiles_get_their_memory_and_folders_unless_a_patch_provides_them():
+    def added(template):
+        paths = {mount["mountPath"] for mount in container(template)["volumeMounts"]}
+        usual = {mount["mountPath"] for mount in container(worker())["volumeMounts"]}
+        return paths - usual, container(template)["resources"]["requests"]
+
+    engine = {
+        "hostCacheGb": 9.5,
+        "diskCacheDir": "/data/pages/",
+        "diskCacheGb": 10,
+        "profileDir": "/database",
+    }
+    requests = {"cpu": "100m", "memory": "16Gi", "ephemeral-storage": "11Gi"}
+    assert added(worker(engine=engine)) == ({"/data/pages", "/database"}, requests)
+    own = {
+        "name": "worker",
+        "volumeMounts": [{"name": "mine", "mountPath": "/data"}],
+        "resources": {"limits": {"memory": "64Gi"}},
+    }
+    patched = worker(engine=engine, mixed={"podTemplate": {"spec": {"containers": [own]}}})
+    assert added(patched) == ({"/data", "/database"}, {"cpu": "100m"})

@@ -40,7 +40,7 @@ spec:
       jsonPath: .metadata.creationTimestamp
     schema:
       openAPIV3Schema:
-        description: The workers of one role in an InferenceService. The operator makes it; users only scale it.
+        description: The workers of one role in an InferenceService. The operator makes it.
         properties:
           apiVersion:
             type: string
@@ -59,7 +59,7 @@ spec:
                 - mixed
                 type: string
               replicas:
-                description: Workers wanted. `kubectl scale` sets it.
+                description: Workers wanted.
                 maximum: 1024
                 minimum: 0
                 type: integer

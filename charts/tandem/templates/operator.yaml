@@ -1,4 +1,5 @@
 # Names are fixed, so Helm refuses a second release: two operators would fight over every service.
+# With clusterWide false, each namespace can have a release of its own.
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -39,6 +40,12 @@ spec:
             - {{ .Values.images.worker | toJson }}
             - --lease-namespace
             - {{ .Release.Namespace | toJson }}
+            - --prometheus-url
+            - {{ .Values.prometheusUrl | toJson }}
+            {{- if not .Values.clusterWide }}
+            - --namespace
+            - {{ .Release.Namespace | toJson }}
+            {{- end }}
             - --health-port=8080
           ports:
             - {name: health, containerPort: 8080}

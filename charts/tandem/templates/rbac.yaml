@@ -5,13 +5,21 @@ metadata:
   namespace: {{ .Release.Namespace | toJson }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
+{{- if .Values.clusterWide }}
 kind: ClusterRole
 metadata:
   name: tandem-operator
+{{- end }}
+{{- if not .Values.clusterWide }}
+kind: Role
+metadata:
+  name: tandem-operator-services
+  namespace: {{ .Release.Namespace | toJson }}
+{{- end }}
 rules:
   - apiGroups: [serving.tandem.dev]
     resources: [inferenceservices]
-    verbs: [get, list, watch]
+    verbs: [list, watch]
   - apiGroups: [serving.tandem.dev]
     resources: [inferenceservices/status, workerpools/status]
     verbs: [patch]
@@ -26,20 +34,36 @@ rules:
     resources: [deployments]
     verbs: [get, list, watch, create, patch, delete]
   - apiGroups: [networking.k8s.io]
-    resources: [ingresses]
+    resources: [ingresses, networkpolicies]
+    verbs: [get, list, watch, create, patch, delete]
+  - apiGroups: [gateway.networking.k8s.io]
+    resources: [httproutes]
+    verbs: [get, list, create, patch, delete]
+  - apiGroups: [policy]
+    resources: [poddisruptionbudgets]
     verbs: [get, list, watch, create, patch, delete]
   - apiGroups: [""]
-    resources: [services]
+    resources: [services, pods]
     verbs: [get, list, watch, create, patch, delete]
+  # It makes each service's worker key, and can read no Secret but its own.
   - apiGroups: [""]
-    resources: [pods]
-    verbs: [get, list, watch, create, delete]
+    resources: [secrets, events]
+    verbs: [create]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
+{{- if .Values.clusterWide }}
 kind: ClusterRoleBinding
 metadata:
   name: tandem-operator
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: tandem-operator}
+{{- end }}
+{{- if not .Values.clusterWide }}
+kind: RoleBinding
+metadata:
+  name: tandem-operator-services
+  namespace: {{ .Release.Namespace | toJson }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: tandem-operator-services}
+{{- end }}
 subjects:
   - kind: ServiceAccount
     name: tandem-operator
@@ -58,6 +82,10 @@ rules:
     resources: [leases]
     resourceNames: [tandem-operator]
     verbs: [get, patch]
+  - apiGroups: [""]
+    resources: [secrets]
+    resourceNames: [tandem-operator]
+    verbs: [get]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

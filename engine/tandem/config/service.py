@@ -95,9 +95,13 @@ class PoolSpec(Settings):
 
     model_config = ConfigDict(json_schema_extra=_at_least("maxReplicas", "minReplicas"))
 
-    min_replicas: int = Field(1, ge=0, le=1024, description="Workers that the pool starts with and keeps.")
+    min_replicas: int = Field(1, ge=0, le=1024, description="Fewest workers. With 0, an idle pool has none.")
     max_replicas: int | None = Field(
-        None, ge=1, le=1024, description="Most workers that the pool can be scaled to. Default: no limit."
+        None,
+        ge=1,
+        le=1024,
+        description="Most workers. Default: what `gpuBudget` allows, and without one `minReplicas`, or 1 if "
+        "that is 0. Under external scaling, no limit.",
     )
     engine: Engine = Field(EngineSettings(), description="Settings laid over `spec.engine` for this pool.")
     pod_template: PodTemplate = Field(
@@ -114,10 +118,21 @@ class PoolSpec(Settings):
 class RouterSpec(RouterSettings):
     """The routers: their settings, and how they run as pods."""
 
-    replicas: int = Field(1, ge=1, le=1024, description="Router pods.")
+    model_config = ConfigDict(json_schema_extra=_at_least("maxReplicas", "replicas"))
+
+    replicas: int = Field(1, ge=1, le=1024, description="Fewest router pods.")
+    max_replicas: int | None = Field(
+        None, ge=1, le=1024, description="Most router pods that the autoscaler may run. Default: `replicas`."
+    )
     pod_template: PodTemplate = Field(
         PodTemplate(), description="A patch of the routers' pod template. The container is named `router`."
     )
+
+    @model_validator(mode="after")
+    def _check_bounds(self) -> Self:
+        if self.max_replicas is not None and self.max_replicas < self.replicas:
+            raise ValueError("maxReplicas must be at least replicas")
+        return self
 
     def settings(self) -> RouterSettings:
         """The part that `tandem router` takes as flags."""
@@ -140,6 +155,15 @@ class Ingress(Settings):
     tls_secret_name: Name | None = Field(
         None, description="A TLS Secret with the host's certificate. Default: plain HTTP."
     )
+
+
+class Gateway(Settings):
+    """A Gateway of the Gateway API, through which clients reach the routers."""
+
+    host: Name = Field(description="The host name that clients call.")
+    name: Name = Field(description="The Gateway's name.")
+    namespace: Name | None = Field(None, description="The Gateway's namespace. Default: the service's.")
+    section_name: Name | None = Field(None, description="One listener of the Gateway. Default: all that fit.")
 
 
 class SecretKey(Settings):
@@ -167,9 +191,22 @@ class ServiceSpec(Settings):
         None, description="Workers that do both. With no pool given, the service has one of these."
     )
     slo: Slo | None = Field(
-        None, description="Latency targets. They are checked and stored, and do not change a pool's size."
+        None, description="The latency that the autoscaler holds. Default: it keeps queues short."
     )
-    ingress: Ingress | None = Field(None, description="An Ingress for `/v1` and `/health`. Default: none.")
+    scaling: Literal["auto", "external"] = Field(
+        "auto", description="Who sets the pools' sizes: Tandem, or HPA, KEDA and `kubectl scale`."
+    )
+    gpu_budget: int | None = Field(
+        None, ge=1, le=1_000_000, description="Most GPUs that the service holds at once. Default: no limit."
+    )
+    ingress: Ingress | None = Field(None, description="An Ingress for the public routes. Default: none.")
+    gateway: Gateway | None = Field(None, description="An HTTPRoute for the public routes. Default: none.")
+    api_key_secret: SecretKey | None = Field(
+        None, description="The keys that clients must send, split by commas. Default: none is asked for."
+    )
+    admin_key_secret: SecretKey | None = Field(
+        None, description="The key for `/admin`. Default: `/admin` answers on a router's loopback only."
+    )
     hub_token_secret: SecretKey | None = Field(
         None, description="The Hugging Face token, for gated and private models."
     )
@@ -185,6 +222,13 @@ class ServiceSpec(Settings):
                 _check_engine(self.engine_of(role))
             except ValueError as error:
                 raise ValueError(f"with {role}.engine laid over engine, {error}") from None
+        return self
+
+    @model_validator(mode="after")
+    def _check_budget(self) -> Self:
+        least = sum(pool.min_replicas for pool in self.pools().values())
+        if self.gpu_budget is not None and self.gpu_budget < least:
+            raise ValueError(f"gpuBudget must be at least {least}, the sum of the pools' minReplicas")
         return self
 
     def pools(self) -> dict[Role, PoolSpec]:
@@ -209,12 +253,30 @@ class Condition(Settings):
     last_transition_time: str = Field(description="When `status` last changed.")
 
 
+class ScalingDecision(Settings):
+    """A change of a pool's size, or of a worker's role."""
+
+    time: str = Field(description="When it was made.")
+    message: str = Field(description="What changed and why, with the numbers.")
+
+
+class Rollout(Settings):
+    """What the operator has to remember of a change of the workers."""
+
+    attempt: str = Field("", description="A digest of the spec and image that are being rolled out.")
+    last_good: str | None = Field(None, description="The last image and settings that served, as JSON.")
+    room_made_at: str | None = Field(None, description="When an old worker last gave way for lack of room.")
+    rolled_back: str | None = Field(None, description="Why this attempt was given up, if it was.")
+
+
 class ServiceStatus(Settings):
     """What the operator last saw."""
 
     observed_generation: int | None = Field(None, description="The generation of the spec last acted on.")
     url: str | None = Field(None, description="Where the service answers. OpenAI clients add `/v1`.")
     workers: str | None = Field(None, description="Ready and wanted workers, such as `2/3`.")
+    decisions: list[ScalingDecision] = Field([], description="The autoscaler's last ten, oldest first.")
+    rollout: Rollout = Field(Rollout(), description="The state of the last change of the workers.")
     conditions: list[Condition] = Field(
         [],
         description="Whether the service answers, is changing, or has a problem.",
@@ -233,7 +295,7 @@ class InferenceService(Settings):
 
 
 class WorkerPoolSpec(Settings):
-    """A pool's size. `replicas` is for users to scale; the operator sets the rest."""
+    """A pool's size. The operator sets all of it, except `replicas` under external scaling."""
 
     model_config = ConfigDict(
         json_schema_extra=_rule(
@@ -245,7 +307,7 @@ class WorkerPoolSpec(Settings):
     )
 
     role: Role = Field(description="What the pool's workers do.")
-    replicas: int = Field(ge=0, le=1024, description="Workers wanted. `kubectl scale` sets it.")
+    replicas: int = Field(ge=0, le=1024, description="Workers wanted.")
     min_replicas: int = Field(description="Copied from the service.")
     max_replicas: int | None = Field(None, description="Copied from the service.")
 
@@ -260,7 +322,7 @@ class WorkerPoolStatus(Settings):
 
 
 class WorkerPool(Settings):
-    """The workers of one role in an InferenceService. The operator makes it; users only scale it."""
+    """The workers of one role in an InferenceService. The operator makes it."""
 
     api_version: Literal["serving.tandem.dev/v1alpha1"] = "serving.tandem.dev/v1alpha1"
     kind: Literal["WorkerPool"] = "WorkerPool"

@@ -33,12 +33,12 @@ def goal_of(spec: ServiceSpec) -> Goal:
     for role, pool in spec.pools().items():
         engine = spec.engine_of(role)
         build = engine.model_dump_json() + pool.pod_template.model_dump_json()
-        pools[role] = Limits(
-            pool.min_replicas, pool.max_replicas or MOST_REPLICAS, max_running=engine.max_running, build=build
-        )
-    pools["router"] = Limits(spec.router.replicas, spec.router.replicas, gpus=0)
+        # With no bound at all, a pool does not grow: GPUs cost too much for that to be a default.
+        most = pool.max_replicas or min(max(pool.min_replicas, spec.gpu_budget or 1), MOST_REPLICAS)
+        pools[role] = Limits(pool.min_replicas, most, max_running=engine.max_running, build=build)
+    pools["router"] = Limits(spec.router.replicas, spec.router.max_replicas or spec.router.replicas, gpus=0)
     slo = spec.slo or Slo()
-    return Goal(pools, _seconds(slo.ttft), _seconds(slo.tpot))
+    return Goal(pools, _seconds(slo.ttft), _seconds(slo.tpot), spec.gpu_budget)
 
 
 def _seconds(duration: str | None) -> float | None:

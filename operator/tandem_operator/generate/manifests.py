@@ -1,7 +1,7 @@
 """The chart's objects under its default values, for clusters without Helm.
 
-Helm is not needed to make them, because the chart's templates only substitute values. Any other template
-action is an error here, and a cluster test holds the result against Helm's own.
+Helm is not needed to make them, because the chart's templates only substitute values and test flags. Any
+other template action is an error here, and a cluster test holds the result against Helm's own.
 """
 
 import json
@@ -15,6 +15,7 @@ import yaml
 from tandem_operator.kubernetes.objects import Object
 
 NAMESPACE = "tandem-system"
+_CONDITIONAL = re.compile(r"\s*\{\{- if (not )?\.Values\.(\w+) \}\}(.*?)\s*\{\{- end \}\}", re.DOTALL)
 
 
 def install_manifest(chart: Path) -> list[Object]:
@@ -22,6 +23,9 @@ def install_manifest(chart: Path) -> list[Object]:
         "Values": yaml.safe_load((chart / "values.yaml").read_text()),
         "Release": {"Namespace": NAMESPACE},
     }
+
+    def choose(block: re.Match[str]) -> str:
+        return block[3] if bool(scope["Values"][block[2]]) != bool(block[1]) else ""
 
     def substitute(action: re.Match[str]) -> str:
         if not (value := re.fullmatch(r"\{\{ \.([\w.]+) \| toJson \}\}", action[0])):
@@ -33,5 +37,6 @@ def install_manifest(chart: Path) -> list[Object]:
     for template in sorted(
         (chart / "templates").glob("*.yaml"), key=lambda path: (path.stem != "rbac", path)
     ):
-        objects += yaml.safe_load_all(re.sub(r"\{\{.*?\}\}", substitute, template.read_text()))
+        text = _CONDITIONAL.sub(choose, template.read_text())
+        objects += yaml.safe_load_all(re.sub(r"\{\{.*?\}\}", substitute, text))
     return objects

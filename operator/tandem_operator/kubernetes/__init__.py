@@ -1,9 +1,12 @@
-"""The plan, carried out with pods.
+"""The plan and the autoscaler, carried out with pods.
 
-    controller   kopf's events put a service's name on the `queue`; the `lease`'s holder works it
-    reconcile    reads the service and its children through `client`, and writes what these two return:
+    controller   kopf's events fill the `cache` and the `queue` of services; the `lease`'s holder works it
+    scaler       reads `samples` from Prometheus or the pods, asks the autoscaler, and leaves its advice
+    reconcile    looks at a service in the cache, and writes through `client` what these return:
+      rollout    the target: which revision should run, and with `sizes` how many of it
       changes    which objects to apply, create or delete (built by `children` and `pods`)
       status     the conditions, with the one `problem` most worth telling
 
-Only controller, lease, reconcile and client have effects. The rest are pure functions over plain objects.
+Rollout, sizes, changes and status are pure functions over plain objects. All that they remember is on the
+objects, so a new operator goes on where the last one stopped.
 """

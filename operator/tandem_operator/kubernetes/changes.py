@@ -1,23 +1,31 @@
-"""From a spec and what exists to the writes that are due: `changes(spec, observed, images)`.
+"""From a target and what exists to the writes that are due: `changes(target, observed, drain_cost)`.
 
 `plan` decides about workers. This module shows it pods as workers, and adds the children around them.
+Invariant: a router holds one model's tokenizer, and its workers stay for as long as it can get a request.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from datetime import datetime, timedelta
 from typing import Literal, cast
 
 from tandem.config.engine import Role
-from tandem.config.service import ServiceSpec
 from tandem_operator.kubernetes import children
-from tandem_operator.kubernetes.objects import MODEL, REVISION, ROLE, Object, digest, is_deleting, label
-from tandem_operator.kubernetes.observed import Observed, is_ready, ready_models
-from tandem_operator.kubernetes.pods import Images, worker_template
-from tandem_operator.plan import Pool, Start, Worker, WorkerState, plan, replicas_within
+from tandem_operator.kubernetes.objects import (
+    MODEL,
+    REVISION,
+    ROLE,
+    Object,
+    created,
+    digest,
+    is_deleting,
+    label,
+)
+from tandem_operator.kubernetes.observed import Observed, is_ready, ready_models, state_of
+from tandem_operator.kubernetes.pods import gpus_of
+from tandem_operator.kubernetes.rollout import Target, giving_way
+from tandem_operator.plan import Start, Worker, plan
 
-# A node can reject a pod at once. Letting a young failed pod be keeps that from becoming a tight loop.
-RETRY_FAILED_POD_AFTER = timedelta(seconds=30)
+MAKING_ROOM = "the new revision has no room to start beside it"
 
 
 @dataclass(frozen=True)
@@ -27,14 +35,22 @@ class Change:
     reason: str = ""
 
 
-def changes(spec: ServiceSpec, observed: Observed, images: Images) -> list[Change]:
+def changes(target: Target, observed: Observed, drain_cost: Mapping[str, float]) -> list[Change]:
     """An `apply` for every child that should exist, as it should be, and the creations and deletions."""
-    wanted = list(_wanted(spec, observed, images))
-    due = [Change("apply", child) for child in wanted]
-    if _routers_must_wait(spec, observed):
-        due = [change for change in due if change.obj["kind"] != "Deployment"]
-    due += _worker_changes(spec, observed, images)
+    of_workers, over_budget = _worker_changes(target, observed, drain_cost)
+    routers_wait = _routers_must_wait(target, observed)
+    # What is being started or stopped just now may be all that it takes.
+    if not of_workers and (pod := giving_way(target, observed, over_budget, drain_cost)):
+        model = label(pod, MODEL)
+        fellows = sum(is_ready(each) and label(each, MODEL) == model for each in observed.workers())
+        if model == digest(target.spec.model) or fellows > 1:
+            of_workers.append(Change("delete", pod, MAKING_ROOM))
+        else:  # the last of its model: the routers move first, and hold requests for the new one
+            routers_wait = False
 
+    wanted = list(_wanted(target, observed))
+    due = [Change("apply", child) for child in wanted if not (routers_wait and child["kind"] == "Deployment")]
+    due += of_workers
     names = {(child["kind"], child["metadata"]["name"]) for child in wanted}
     for child in observed.children:
         unwanted = child["kind"] != "Pod" and (child["kind"], child["metadata"]["name"]) not in names
@@ -44,74 +60,69 @@ def changes(spec: ServiceSpec, observed: Observed, images: Images) -> list[Chang
     return due
 
 
-def wanted_pools(spec: ServiceSpec, observed: Observed, images: Images) -> list[Pool]:
-    pools, existing = [], observed.pools()
+def _wanted(target: Target, observed: Observed) -> Iterator[Object]:
+    service, spec, existing = observed.service, target.spec, observed.pools()
+    mark = children.autoscaled if spec.scaling == "auto" else lambda child: child
     for role, pool in spec.pools().items():
-        replicas = pool.min_replicas
-        if role in existing:
-            former = existing[role]["spec"]
-            replicas = replicas_within(pool, former["replicas"], former["minReplicas"])
-        template = worker_template(observed.service["metadata"]["name"], spec, role, images.worker)
-        pools.append(Pool(role, replicas, label(template, REVISION)))
-    return pools
-
-
-def _wanted(spec: ServiceSpec, observed: Observed, images: Images) -> Iterator[Object]:
-    service, existing = observed.service, observed.pools()
-    for pool in wanted_pools(spec, observed, images):
-        child = children.worker_pool(service, pool.role, spec.pools()[pool.role], pool.replicas)
-        if pool.role in existing:  # the write must fail if `kubectl scale` has come between
-            child["metadata"]["resourceVersion"] = existing[pool.role]["metadata"]["resourceVersion"]
+        child = mark(children.worker_pool(service, role, pool, target.sizes[role]))
+        if role in existing:  # the write must fail if `kubectl scale` has come between
+            child["metadata"]["resourceVersion"] = existing[role]["metadata"]["resourceVersion"]
         yield child
+    yield children.network_policy(service)
     for model in sorted({digest(spec.model), *(label(pod, MODEL) for pod in observed.workers())}):
         yield children.workers_service(service, model)
     yield children.router_service(service)
-    yield children.router_deployment(service, spec, images.router)
+    yield mark(children.router_deployment(service, spec, target.images.router, target.sizes["router"]))
+    for component in ("router", "worker"):
+        yield children.disruption_budget(service, component)
     if spec.ingress:
         yield children.ingress(service, spec.ingress)
+    if spec.gateway:
+        yield children.http_route(service, spec.gateway)
 
 
-def _routers_must_wait(spec: ServiceSpec, observed: Observed) -> bool:
-    """After a change of model, the routers stay with the old one until the new one has a ready worker."""
-    served = ready_models(observed.workers())
-    return observed.deployment() is not None and bool(served) and digest(spec.model) not in served
+def _routers_must_wait(target: Target, observed: Observed) -> bool:
+    """After a change of model, the routers stay with the old one until the new one can take its load."""
+    routed, model = observed.routed_model(), digest(target.spec.model)
+    served = [label(pod, MODEL) for pod in observed.workers() if is_ready(pod)]
+    return routed not in (None, model) and served.count(model) < min(
+        served.count(routed or ""), target.workers
+    )
 
 
-def _worker_changes(spec: ServiceSpec, observed: Observed, images: Images) -> Iterator[Change]:
-    service, pools = observed.service, observed.pools()
+def _worker_changes(
+    target: Target, observed: Observed, drain_cost: Mapping[str, float]
+) -> tuple[list[Change], set[Role]]:
+    """Also returns the roles of the workers that the GPU budget holds back."""
+    service, pools, model = observed.service, observed.pools(), digest(target.spec.model)
     prefix = children.child_name(service) + "-"
     pods = {pod["metadata"]["name"].removeprefix(prefix): pod for pod in observed.workers()}
-    # While a router of an older model takes requests, a worker of the new one replaces nobody.
-    model = digest(spec.model)
-    unreached = model if ready_models(observed.routers()) - {model} else None
-    workers = [
-        Worker(
-            id=worker_id,
-            role=cast(Role, label(pod, ROLE)),
-            state=_state(pod, label(pod, MODEL) != unreached, observed.now),
-            revision=label(pod, REVISION),
-            started=_created(pod).timestamp(),
-        )
-        for worker_id, pod in pods.items()
-    ]
-    for action in plan(wanted_pools(spec, observed, images), workers):
+    # A router that is stopping still gets requests for a moment.
+    routed = {label(pod, MODEL) for pod in observed.routers() if is_ready(pod) or is_deleting(pod)}
+    moved = routed == {model} == ready_models(observed.routers()) and observed.routed_model() == model
+    proven = any(target.has(pod) and is_ready(pod) for pod in pods.values())
+
+    due, workers = [], []
+    for worker_id, pod in pods.items():
+        state = state_of(pod, observed.now)
+        if state == "ready" and label(pod, MODEL) != model and moved:
+            due.append(Change("delete", pod, "no router has its model" if proven else MAKING_ROOM))
+            state = "stopping"
+        elif state == "ready" and label(pod, MODEL) == model and routed - {model}:
+            state = "starting"  # while a router of an older model takes requests, it replaces nobody
+        role, cost = cast(Role, label(pod, ROLE)), drain_cost.get(pod["metadata"]["name"], 0.0)
+        workers.append(Worker(worker_id, role, state, label(pod, REVISION), created(pod).timestamp(), cost))
+
+    budget, held, over_budget = target.spec.gpu_budget, sum(map(gpus_of, pods.values())), set()
+    for action in plan(target.pools, workers):
         if not isinstance(action, Start):
-            yield Change("delete", pods[action.id], action.reason)
+            due.append(Change("delete", pods[action.id], action.reason))
         # A pod names its pool's uid. A pool that is only now being made brings us back here with its event.
         elif (pool := pools.get(action.role)) and not is_deleting(pool):
-            template = worker_template(service["metadata"]["name"], spec, action.role, images.worker)
-            yield Change("create", children.worker_pod(service, pool, action.id, template))
-
-
-def _state(pod: Object, reachable: bool, now: datetime) -> WorkerState:
-    if is_deleting(pod):
-        return "stopping"
-    if pod.get("status", {}).get("phase") in ("Failed", "Succeeded"):
-        return "dead" if now - _created(pod) >= RETRY_FAILED_POD_AFTER else "pending"
-    if is_ready(pod) and reachable:
-        return "ready"
-    return "starting" if pod["spec"].get("nodeName") else "pending"
-
-
-def _created(pod: Object) -> datetime:
-    return datetime.fromisoformat(pod["metadata"]["creationTimestamp"])
+            template = target.templates[action.role]
+            if budget is not None and held + gpus_of(template) > budget:
+                over_budget.add(action.role)
+                continue
+            held += gpus_of(template)
+            due.append(Change("create", children.worker_pod(service, pool, action.id, template)))
+    return due, over_budget

@@ -3,22 +3,39 @@
 Invariant: every child has an owner reference, so Kubernetes itself deletes it with the service.
 """
 
+from datetime import datetime
+
 from tandem.config.engine import Role
-from tandem.config.service import Ingress, PoolSpec, ServiceSpec, WorkerPoolSpec
+from tandem.config.service import Gateway, Ingress, PoolSpec, ServiceSpec, WorkerPoolSpec
 from tandem_operator.kubernetes import pods
 from tandem_operator.kubernetes.objects import (
     KINDS,
     MODEL,
+    REPLICAS,
     ROLE,
     SERVICE,
+    Event,
     Object,
     digest,
     owner_reference,
     stem,
+    timestamp,
 )
 
-# What an Ingress lets through. Listing them keeps /admin, /metrics and any later route inside the cluster.
-PUBLIC_PATHS = {"/v1": "Prefix", "/health": "Exact"}
+# What an Ingress or a route lets through. A list keeps /admin, /metrics and later routes in the cluster.
+PUBLIC_PATHS = {"/v1": "Prefix"} | dict.fromkeys(
+    (
+        "/health",
+        "/generate",
+        "/open_session",
+        "/close_session",
+        "/tokenize",
+        "/detokenize",
+        "/classify",
+        "/rerank",
+    ),
+    "Exact",
+)
 
 
 def child_name(service: Object, suffix: str = "") -> str:
@@ -28,14 +45,15 @@ def child_name(service: Object, suffix: str = "") -> str:
 def url(service: Object, spec: ServiceSpec) -> str:
     if spec.ingress:
         return f"{'https' if spec.ingress.tls_secret_name else 'http'}://{spec.ingress.host}"
-    return f"http://{_host(service)}"
+    # Only the Gateway knows whether its listener has TLS, so the host is given with no scheme.
+    return spec.gateway.host if spec.gateway else f"http://{_host(service)}"
 
 
-def router_deployment(service: Object, spec: ServiceSpec, image: str) -> Object:
+def router_deployment(service: Object, spec: ServiceSpec, image: str, replicas: int) -> Object:
     name = service["metadata"]["name"]
     workers_host = _host(service, f"workers-{digest(spec.model)}")
     body = {
-        "replicas": spec.router.replicas,
+        "replicas": replicas,
         "selector": {"matchLabels": pods.selector(name, "router")},
         "strategy": {"type": "RollingUpdate", "rollingUpdate": {"maxUnavailable": 0}},
         "revisionHistoryLimit": 1,
@@ -72,6 +90,80 @@ def ingress(service: Object, spec: Ingress) -> Object:
     if spec.tls_secret_name:
         body["tls"] = [{"hosts": [spec.host], "secretName": spec.tls_secret_name}]
     return _child(service, "Ingress", "", body)
+
+
+def http_route(service: Object, spec: Gateway) -> Object:
+    matches = [
+        {"path": {"type": "PathPrefix" if match == "Prefix" else match, "value": path}}
+        for path, match in PUBLIC_PATHS.items()
+    ]
+    backends = [{"name": child_name(service), "port": 80}]
+    body = {
+        "parentRefs": [spec.model_dump(by_alias=True, exclude_none=True, exclude={"host"})],
+        "hostnames": [spec.host],
+        # Older Gateway APIs allow 8 matches a rule. Envoy's default timeout would cut a stream after 15 s.
+        "rules": [
+            {"matches": matches[at : at + 8], "backendRefs": backends, "timeouts": {"request": "0s"}}
+            for at in range(0, len(matches), 8)
+        ],
+    }
+    return _child(service, "HTTPRoute", "", body)
+
+
+def network_policy(service: Object) -> Object:
+    """Mooncake's ports are picked at run time and ask for no key, so only fellow workers may reach them."""
+    workers = {"matchLabels": pods.selector(service["metadata"]["name"], "worker")}
+    body = {
+        "podSelector": workers,
+        "policyTypes": ["Ingress"],
+        # Our own port has its key, and Prometheus and the operator may call from anywhere.
+        "ingress": [
+            {"from": [{"podSelector": workers}]},
+            {"ports": [{"port": pods.PORT, "protocol": "TCP"}]},
+        ],
+    }
+    return _child(service, "NetworkPolicy", "workers", body)
+
+
+def disruption_budget(service: Object, component: str) -> Object:
+    """One for all the pools, since any worker can take over from any other."""
+    body = {
+        "selector": {"matchLabels": pods.selector(service["metadata"]["name"], component)},
+        "maxUnavailable": 1,
+        "unhealthyPodEvictionPolicy": "AlwaysAllow",  # a crashing pod must not hold up a node's drain
+    }
+    return _child(service, "PodDisruptionBudget", f"{component}s", body)
+
+
+def worker_key(service: Object, key: str) -> Object:
+    secret = _child(service, "Secret", "", {})
+    del secret["spec"]
+    reference = pods.worker_key_secret(service["metadata"]["name"])
+    secret["metadata"]["name"] = reference.name
+    return secret | {"immutable": True, "stringData": {reference.key: key}}
+
+
+def event(service: Object, told: Event, now: datetime) -> Object:
+    identity = {key: service["metadata"][key] for key in ("name", "namespace", "uid")}
+    return {
+        "apiVersion": KINDS["Event"].api_version,
+        "kind": "Event",
+        "metadata": {"generateName": f"{child_name(service)}-", "namespace": identity["namespace"]},
+        "involvedObject": {"apiVersion": service["apiVersion"], "kind": service["kind"]} | identity,
+        "type": "Warning" if told.warning else "Normal",
+        "reason": told.reason,
+        "message": told.message[:1024],
+        "source": {"component": "tandem-operator"},
+        "firstTimestamp": timestamp(now),
+        "lastTimestamp": timestamp(now),
+        "count": 1,
+    }
+
+
+def autoscaled(child: Object) -> Object:
+    """A pool or a Deployment, marked with the size that the autoscaler gives it."""
+    child["metadata"]["annotations"][REPLICAS] = str(child["spec"]["replicas"])
+    return child
 
 
 def worker_pool(service: Object, role: Role, pool: PoolSpec, replicas: int) -> Object:

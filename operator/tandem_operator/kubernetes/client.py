@@ -1,6 +1,6 @@
 """The few calls that the operator makes, over the kubernetes client, with plain objects in and out.
 
-Every call blocks and has a timeout. Reads are never from a cache, which could lag our writes.
+Every call blocks and has a timeout.
 """
 
 import json
@@ -11,7 +11,7 @@ import urllib3
 from kubernetes import client, config, dynamic
 
 from tandem.config.errors import SetupError
-from tandem_operator.kubernetes.objects import KINDS, Object
+from tandem_operator.kubernetes.objects import KINDS, Object, slim
 
 FIELD_MANAGER = "tandem-operator"
 _TIMEOUT_S = 10
@@ -48,9 +48,18 @@ class Client:
                 return None
             raise
 
-    def find(self, kind: str, namespace: str | None, **filters: Any) -> list[Object]:
-        items = self._call("get", _path(kind, namespace), **filters)["items"]
-        return [item | {"apiVersion": KINDS[kind].api_version, "kind": kind} for item in items]
+    def find(self, kind: str, namespace: str | None, labels: str | None = None) -> tuple[list[Object], int]:
+        """The objects, and the resource version at which the list was made."""
+        identity, items, more = {"apiVersion": KINDS[kind].api_version, "kind": kind}, [], None
+        while True:
+            page = self._call("get", _path(kind, namespace), label_selector=labels, limit=200, _continue=more)
+            items += [slim(item | identity) for item in page["items"]]
+            if not (more := page["metadata"].get("continue")):
+                return items, int(page["metadata"]["resourceVersion"])
+
+    def read_pod(self, pod: Object, port: int, path: str) -> str:
+        """The answer of one of the pod's own routes, by way of the API server."""
+        return str(self._call("get", f"{_path_of(pod)}:{port}/proxy{path}", serialize=False).data.decode())  # type: ignore[attr-defined]
 
     def create(self, obj: Object) -> Object:
         path = _path(obj["kind"], obj["metadata"]["namespace"])
@@ -69,14 +78,18 @@ class Client:
             force_conflicts=True,
         )
 
-    def set_status(self, obj: Object, status: Object) -> None:
+    def patch(self, obj: Object, changes: Object) -> Object:
+        """A JSON merge patch."""
+        return self._call("patch", _path_of(obj), changes, content_type="application/merge-patch+json")
+
+    def set_status(self, obj: Object, status: Object) -> Object:
         metadata = {key: obj["metadata"][key] for key in ("name", "namespace", "uid")}
         identity = {"apiVersion": obj["apiVersion"], "kind": obj["kind"], "metadata": metadata}
-        self.apply(identity | {"status": status}, "/status")
+        return self.apply(identity | {"status": status}, "/status")
 
-    def delete(self, obj: Object) -> None:
+    def delete(self, obj: Object) -> Object:
         """Deletes this very object, and not a later one of its name."""
-        self._call("delete", _path_of(obj), {"preconditions": {"uid": obj["metadata"]["uid"]}})
+        return self._call("delete", _path_of(obj), {"preconditions": {"uid": obj["metadata"]["uid"]}})
 
     def _call(self, method: str, path: str, body: Object | None = None, **options: Any) -> Object:
         try:

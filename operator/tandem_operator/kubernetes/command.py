@@ -2,9 +2,17 @@
 
 import argparse
 import logging
+from urllib.parse import urlsplit
 
 from tandem.config.errors import SetupError
 from tandem_operator.kubernetes.pods import Images
+
+
+def _url(text: str) -> str:
+    parts = urlsplit(text)
+    if text and not (parts.scheme in ("http", "https") and parts.hostname and parts.port != 0):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a URL such as http://prometheus.monitoring:9090")
+    return text.rstrip("/")
 
 
 def parser() -> argparse.ArgumentParser:
@@ -14,7 +22,14 @@ def parser() -> argparse.ArgumentParser:
     flags.add_argument(
         "--lease-namespace",
         default="tandem-system",
-        help="Where replicas keep the Lease that picks the active one. Default: tandem-system.",
+        help="Where replicas keep the Lease that picks the active one, and the Secret from which worker "
+        "keys are derived. Default: tandem-system.",
+    )
+    flags.add_argument("--namespace", help="Serve this namespace only. Default: all.")
+    flags.add_argument(
+        "--prometheus-url",
+        type=_url,
+        help="A Prometheus from which the autoscaler reads. Default: it reads the pods themselves.",
     )
     flags.add_argument("--health-port", type=int, help="Answer `GET /live` on this port. Default: none.")
     return flags
@@ -32,5 +47,6 @@ def main(argv: list[str]) -> int:
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
     for chatty in ("kopf", "aiohttp.access"):  # a line for each event, and for each probe
         logging.getLogger(chatty).setLevel(logging.WARNING)
-    controller.run(Images(args.router_image, args.worker_image), args.lease_namespace, args.health_port)
+    images = Images(args.router_image, args.worker_image)
+    controller.run(images, args.namespace, args.lease_namespace, args.prometheus_url, args.health_port)
     return 0

@@ -1,12 +1,13 @@
-"""kopf watches, and threads reconcile.
+"""kopf watches, threads reconcile, and one more thread runs the autoscaler.
 
 The only handlers are raw event handlers, which store nothing on objects and add no finalizer. They just
-queue a service's name, so nothing blocks kopf's loop. A standby replica watches too, to be ready.
+fill the cache and queue a service, so nothing blocks kopf's loop. A standby replica watches too.
 """
 
 import logging
 import socket
 import threading
+import time
 import uuid
 from http import HTTPStatus
 from typing import Any
@@ -15,40 +16,51 @@ import kopf
 
 from tandem.config.errors import SetupError
 from tandem.config.service import GROUP
+from tandem_operator.kubernetes.cache import Cache
 from tandem_operator.kubernetes.client import ApiError, Client
+from tandem_operator.kubernetes.keys import load_keys
 from tandem_operator.kubernetes.lease import Lease
-from tandem_operator.kubernetes.objects import CHILD_KINDS, KINDS, SERVICE
+from tandem_operator.kubernetes.objects import CHILD_KINDS, KINDS, OPTIONAL_KIND, SERVICE, Key, key_of
 from tandem_operator.kubernetes.pods import Images
 from tandem_operator.kubernetes.queue import WorkQueue
-from tandem_operator.kubernetes.reconcile import Reconciler
+from tandem_operator.kubernetes.reconcile import RESYNC_S, Reconciler
+from tandem_operator.kubernetes.scaler import Scaler
 
 log = logging.getLogger(__name__)
 
-THREADS = 4
+THREADS = 8
 GATHER_S = 0.2  # events come in bursts, and one look serves a whole burst
 RETRY_S = 5.0
-RESYNC_S = 30.0  # covers lost events, and what no event tells, such as a quota that now has room
-
-Queue = WorkQueue[tuple[str, str]]  # of a service's namespace and name
+RELIST_S = 60.0  # a watch that starts afresh does not tell what was deleted while it was away
 
 
-def run(images: Images, lease_namespace: str, health_port: int | None) -> None:
-    """Operate until SIGTERM or SIGINT."""
-    client = Client(connections=THREADS + 1)
-    _check_access(client)
-    queue: Queue = WorkQueue()
-    lease = Lease(client, lease_namespace, f"{socket.gethostname()}_{uuid.uuid4().hex[:8]}")
-    reconciler = Reconciler(client, images)
+def run(
+    images: Images, namespace: str | None, home: str, prometheus: str | None, health_port: int | None
+) -> None:
+    """Operate on `namespace`, or on all, until SIGTERM or SIGINT. `home` has the operator's own objects."""
+    client, cache = Client(connections=THREADS + 2), Cache()
+    try:
+        _relist(client, cache, namespace)  # also because kopf would wait in silence for a missing CRD
+        keys = load_keys(client, home)
+    except ApiError as error:
+        raise SetupError(str(error)) from None
+    queue: WorkQueue[Key] = WorkQueue()
+    lease = Lease(client, home, f"{socket.gethostname()}_{uuid.uuid4().hex[:8]}")
+    scaler = Scaler(cache, images, keys, prometheus, queue.add)
+    reconciler = Reconciler(client, cache, images, keys, scaler)
     for _ in range(THREADS):
         threading.Thread(target=_work, args=(queue, lease, reconciler), daemon=True).start()
+    threading.Thread(target=scaler.run, args=(lease.is_held,), daemon=True).start()
+    threading.Thread(target=_keep_listing, args=(client, cache, namespace), daemon=True).start()
     stop = threading.Event()
     keeper = threading.Thread(target=lease.keep, args=(stop,))
     keeper.start()
     try:
         kopf.run(
-            registry=_handlers(queue),
+            registry=_handlers(cache, queue),
             settings=_settings(),
-            clusterwide=True,
+            clusterwide=not namespace,
+            namespaces=[namespace] if namespace else [],
             standalone=True,
             liveness_endpoint=f"http://0.0.0.0:{health_port}/live" if health_port else None,
         )
@@ -57,23 +69,35 @@ def run(images: Images, lease_namespace: str, health_port: int | None) -> None:
         keeper.join()
 
 
-def _check_access(client: Client) -> None:
-    """kopf would wait in silence for a CRD that is not there."""
-    for kind in ("InferenceService", *CHILD_KINDS):
+def _relist(client: Client, cache: Cache, namespace: str | None) -> None:
+    for kind in ("InferenceService", *CHILD_KINDS, OPTIONAL_KIND):
         try:
-            client.find(kind, None, label_selector=SERVICE, limit=1)
+            cache.replace(
+                kind, *client.find(kind, namespace, None if kind == "InferenceService" else SERVICE)
+            )
         except ApiError as error:
-            cause = "its CRD is not installed" if error.status == HTTPStatus.NOT_FOUND else error
-            raise SetupError(f"cannot list {KINDS[kind].plural}: {cause}") from None
+            missing = error.status == HTTPStatus.NOT_FOUND
+            if not (missing and kind == OPTIONAL_KIND):
+                cause = "its CRD is not installed" if missing else error
+                raise ApiError(error.status, f"cannot list {KINDS[kind].plural}: {cause}") from None
 
 
-def _work(queue: Queue, lease: Lease, reconciler: Reconciler) -> None:
+def _keep_listing(client: Client, cache: Cache, namespace: str | None) -> None:
+    while True:
+        time.sleep(RELIST_S)
+        try:
+            _relist(client, cache, namespace)
+        except ApiError as error:
+            log.warning("%s", error)
+
+
+def _work(queue: WorkQueue[Key], lease: Lease, reconciler: Reconciler) -> None:
     while True:
         with queue.take() as key:
             lease.wait_until_held()
             try:
-                if reconciler.reconcile(*key):
-                    queue.add(key, RESYNC_S)
+                if delay := reconciler.reconcile(key):
+                    queue.add(key, delay)
             except ApiError as error:
                 log.warning("%s/%s: will look again: %s", *key, error)
                 queue.add(key, RETRY_S)
@@ -82,19 +106,20 @@ def _work(queue: Queue, lease: Lease, reconciler: Reconciler) -> None:
                 queue.add(key, RESYNC_S)
 
 
-def _handlers(queue: Queue) -> kopf.OperatorRegistry:
-    async def service_changed(body: kopf.Body, **_: Any) -> None:
-        queue.add((body["metadata"]["namespace"], body["metadata"]["name"]), GATHER_S)
-
-    async def child_changed(body: kopf.Body, **_: Any) -> None:
-        if name := body.metadata.annotations.get(SERVICE):
-            queue.add((body["metadata"]["namespace"], name), GATHER_S)
+def _handlers(cache: Cache, queue: WorkQueue[Key]) -> kopf.OperatorRegistry:
+    async def changed(event: Any, **_: Any) -> None:
+        obj = event["object"]
+        (cache.remove if event["type"] == "DELETED" else cache.put)(obj)
+        namespace, name = key_of(obj)
+        if obj["kind"] != "InferenceService":
+            name = obj["metadata"].get("annotations", {}).get(SERVICE)
+        if name:
+            queue.add((namespace, name), GATHER_S)
 
     registry = kopf.OperatorRegistry()
     kopf.on.login(registry=registry)(kopf.login_via_client)
-    kopf.on.event(*_resource("InferenceService"), registry=registry)(service_changed)
-    for kind in CHILD_KINDS:
-        kopf.on.event(*_resource(kind), id=kind, registry=registry)(child_changed)
+    for kind in ("InferenceService", *CHILD_KINDS):
+        kopf.on.event(*_resource(kind), id=kind, registry=registry)(changed)
     return registry
 
 

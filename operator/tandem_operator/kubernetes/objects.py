@@ -7,11 +7,23 @@ import hashlib
 import json
 import re
 from dataclasses import dataclass
-from typing import Any
+from datetime import datetime
+from typing import Any, NamedTuple
 
 from tandem.config.service import API_VERSION, GROUP
 
 Object = dict[str, Any]  # a Kubernetes object, or a part of one, as in JSON
+
+
+Key = tuple[str, str]  # a service's namespace and name
+
+
+class Event(NamedTuple):
+    """Something to tell the service's owner."""
+
+    reason: str
+    message: str
+    warning: bool = False
 
 
 @dataclass(frozen=True)
@@ -27,15 +39,30 @@ KINDS = {
     "Service": Kind("v1", "services"),
     "Ingress": Kind("networking.k8s.io/v1", "ingresses"),
     "Pod": Kind("v1", "pods"),
+    "NetworkPolicy": Kind("networking.k8s.io/v1", "networkpolicies"),
+    "PodDisruptionBudget": Kind("policy/v1", "poddisruptionbudgets"),
+    "HTTPRoute": Kind("gateway.networking.k8s.io/v1", "httproutes"),
+    "Secret": Kind("v1", "secrets"),
+    "Event": Kind("v1", "events"),
     "Lease": Kind("coordination.k8s.io/v1", "leases"),
 }
-CHILD_KINDS = ("WorkerPool", "Deployment", "Service", "Ingress", "Pod")
+CHILD_KINDS = (
+    "WorkerPool",
+    "Deployment",
+    "Service",
+    "Ingress",
+    "NetworkPolicy",
+    "PodDisruptionBudget",
+    "Pod",
+)
+OPTIONAL_KIND = "HTTPRoute"  # its CRD may come and go, so it is listed from time to time, and not watched
 
 SERVICE = f"{GROUP}/service"  # as a label, the service's stem; as an annotation, its whole name
 COMPONENT = f"{GROUP}/component"  # "router" or "worker"
 ROLE = f"{GROUP}/role"
 REVISION = f"{GROUP}/revision"
 MODEL = f"{GROUP}/model"  # a digest of `spec.model`
+REPLICAS = f"{GROUP}/replicas"  # the size that the autoscaler last gave a pool, which tells a manual edit
 
 _LONGEST_STEM = 40  # leaves room for every suffix within the 63 characters of a DNS label
 
@@ -54,6 +81,29 @@ def stem(name: str) -> str:
 
 def label(obj: Object, key: str) -> str:
     return obj["metadata"].get("labels", {}).get(key, "")
+
+
+def slim(obj: Object) -> Object:
+    """Without the record of who set which field, which is half of an object's bytes."""
+    return obj | {
+        "metadata": {key: value for key, value in obj["metadata"].items() if key != "managedFields"}
+    }
+
+
+def key_of(obj: Object) -> Key:
+    return obj["metadata"]["namespace"], obj["metadata"]["name"]
+
+
+def created(obj: Object) -> datetime:
+    return datetime.fromisoformat(obj["metadata"]["creationTimestamp"])
+
+
+def timestamp(time: datetime) -> str:
+    return f"{time:%Y-%m-%dT%H:%M:%SZ}"
+
+
+def owners(obj: Object) -> list[str]:
+    return [owner["uid"] for owner in obj["metadata"].get("ownerReferences", []) if owner.get("controller")]
 
 
 def is_deleting(obj: Object) -> bool:

@@ -1,11 +1,24 @@
 """One look at a service and its children: all that the operator's decisions may depend on."""
 
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import datetime, timedelta
 
 from tandem.config.engine import Role
 from tandem.config.service import ROLES
-from tandem_operator.kubernetes.objects import COMPONENT, MODEL, ROLE, Object, condition, is_deleting, label
+from tandem_operator.kubernetes.objects import (
+    COMPONENT,
+    MODEL,
+    ROLE,
+    Object,
+    condition,
+    created,
+    is_deleting,
+    label,
+)
+from tandem_operator.plan import WorkerState
+
+# A node can reject a pod at once. Letting a young failed pod be keeps that from becoming a tight loop.
+RETRY_FAILED_POD_AFTER = timedelta(seconds=30)
 
 
 @dataclass(frozen=True)
@@ -20,6 +33,11 @@ class Observed:
     def deployment(self) -> Object | None:
         return next(iter(self.of_kind("Deployment")), None)
 
+    def routed_model(self) -> str | None:
+        """The digest of the model that the routers have, or are being moved to."""
+        deployment = self.deployment()
+        return label(deployment["spec"]["template"], MODEL) if deployment else None
+
     def pools(self) -> dict[Role, Object]:
         return {pool["spec"]["role"]: pool for pool in self.of_kind("WorkerPool")}
 
@@ -33,6 +51,21 @@ class Observed:
 
 def is_ready(pod: Object) -> bool:
     return condition(pod, "Ready").get("status") == "True" and not is_deleting(pod)
+
+
+def ready_since(pod: Object) -> datetime:
+    since = condition(pod, "Ready").get("lastTransitionTime")
+    return datetime.fromisoformat(since) if since else created(pod)
+
+
+def state_of(pod: Object, now: datetime) -> WorkerState:
+    if is_deleting(pod):
+        return "stopping"
+    if pod.get("status", {}).get("phase") in ("Failed", "Succeeded"):
+        return "dead" if now - created(pod) >= RETRY_FAILED_POD_AFTER else "pending"
+    if is_ready(pod):
+        return "ready"
+    return "starting" if pod["spec"].get("nodeName") else "pending"
 
 
 def ready_models(pods: list[Object]) -> set[str]:

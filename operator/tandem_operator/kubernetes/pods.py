@@ -4,20 +4,31 @@ Invariant: a worker's role is only a label, which its command line reads. So poo
 one revision, and a pod can pass between them.
 """
 
+import math
+import posixpath
+from contextlib import suppress
 from dataclasses import dataclass
 
-from tandem.config.engine import Role
+from tandem.config.engine import EngineSettings, Role
 from tandem.config.flags import to_flags
-from tandem.config.service import PVC_SCHEME, PodTemplate, ServiceSpec
+from tandem.config.keys import ADMIN_KEY, API_KEY
+from tandem.config.service import PVC_SCHEME, PodTemplate, SecretKey, ServiceSpec
+from tandem.protocol.framing import WORKER_KEY
 from tandem_operator.kubernetes.objects import COMPONENT, MODEL, REVISION, ROLE, SERVICE, Object, digest, stem
 from tandem_operator.kubernetes.patch import merge
 
 PORT = 8000
 USER = 65532  # the images' user
 GPU = "nvidia.com/gpu"
+HOST, ZONE = "kubernetes.io/hostname", "topology.kubernetes.io/zone"
 KERNEL_FOLDER = "/opt/tandem/kernels"  # filled when the worker image is built, and writable by USER
 MODEL_FOLDER = "/mnt/model"
 CACHE_FOLDER = "/mnt/model-cache"
+# A pod ends as soon as it has drained. With no peer to take them, that is when its longest stream has.
+GRACE_SECONDS = 600
+PROCESS_GIB = 6  # of host memory that a worker needs beside its host cache
+# A request that wakes a service, or meets a swap of its only worker, has to outwait a pod's start.
+WORKER_WAIT_SECONDS = 900
 
 
 @dataclass(frozen=True)
@@ -31,10 +42,25 @@ def selector(name: str, component: str) -> dict[str, str]:
     return {SERVICE: stem(name), COMPONENT: component}
 
 
+def worker_key_secret(name: str) -> SecretKey:
+    return SecretKey(name=f"{stem(name)}-worker-key")
+
+
+def gpus_of(pod: Object) -> int:
+    """What a pod, or a template, asks for. A malformed patch counts as none: it will be refused."""
+    try:
+        return sum(
+            int(each.get("resources", {}).get("limits", {}).get(GPU, 0)) for each in pod["spec"]["containers"]
+        )
+    except (AttributeError, KeyError, TypeError, ValueError):
+        return 0
+
+
 def worker_template(name: str, spec: ServiceSpec, role: Role, image: str) -> Object:
     engine = spec.engine_of(role)
     engine = engine.model_copy(update={"kernel_cache": engine.kernel_cache or KERNEL_FOLDER})
     identity = ["--id=$(POD_NAME)", "--advertise=$(POD_IP)", "--role=$(POD_ROLE)"]
+    identity.append(f"--revision={_service_revision(spec, image)}")
     own: Object = {
         "env": [
             _from_pod("POD_NAME", "metadata.name"),
@@ -51,24 +77,66 @@ def worker_template(name: str, spec: ServiceSpec, role: Role, image: str) -> Obj
     if engine.device != "cpu":
         extra["containers"][0]["resources"] = {"limits": {GPU: "1"}}
         extra["tolerations"] = [{"key": GPU, "operator": "Exists", "effect": "NoSchedule"}]
-    pod = merge(_pod(spec, "worker", image, [*identity, *map(_literal, to_flags(engine))]), extra)
+    pod = merge(_pod(name, spec, "worker", image, [*identity, *map(_literal, to_flags(engine))]), extra)
     template = _template(name, spec, "worker", pod, spec.pools()[role].pod_template)
+    # A malformed patch is passed on as it is, for the API server to refuse in its own words.
+    with suppress(AttributeError, LookupError, TypeError):
+        template["spec"] = merge(
+            template["spec"], _room_for_caches(engine, template["spec"]["containers"][0])
+        )
     template["metadata"]["labels"] |= {REVISION: digest(template), ROLE: role}
     return template
+
+
+def _room_for_caches(engine: EngineSettings, container: Object) -> Object:
+    """The memory and folders that `engine` calls for, where the user's patch has not provided them."""
+    volumes, mounts = [], []
+    covered = [mount["mountPath"] for mount in container["volumeMounts"] if not mount.get("readOnly")]
+    for name, folder in (("disk-cache", engine.disk_cache_dir), ("profiles", engine.profile_dir)):
+        path = posixpath.normpath(posixpath.join("/", folder or ""))
+        if folder and not any(f"{path}/".startswith(f"{each.rstrip('/')}/") for each in covered):
+            # No sizeLimit: the worker keeps to its own, and a kubelet that counted otherwise would evict it.
+            volumes.append({"name": f"tandem-{name}", "emptyDir": {}})
+            mounts.append({"name": f"tandem-{name}", "mountPath": path})
+            covered.append(path)
+    needs = {"memory": engine.host_cache_gb and engine.host_cache_gb + PROCESS_GIB}
+    if any(volume["name"] == "tandem-disk-cache" for volume in volumes):
+        needs["ephemeral-storage"] = engine.disk_cache_gb + 1
+    given = {
+        name for amounts in container["resources"].values() if isinstance(amounts, dict) for name in amounts
+    }
+    requests = {name: f"{math.ceil(gib)}Gi" for name, gib in needs.items() if gib and name not in given}
+    own = {"name": "worker", "volumeMounts": mounts, "resources": {"requests": requests}}
+    return {"containers": [own], "volumes": volumes}
+
+
+def _service_revision(spec: ServiceSpec, image: str) -> str:
+    """Stands for all that decides a worker's tokens. It spans the pools, as pages and streams do."""
+    builds = set()
+    for role, pool in spec.pools().items():
+        patched = merge({"containers": [{"name": "worker", "image": image}]}, pool.pod_template.spec)
+        containers = patched.get("containers")
+        own = containers[0].get("image") if isinstance(containers, list) else None
+        builds.add(digest([own, to_flags(spec.engine_of(role))]))
+    return digest([spec.model, sorted(builds)])
 
 
 def router_template(name: str, spec: ServiceSpec, workers_host: str, image: str) -> Object:
     settings = spec.router.settings()
     # Clients name the model as the spec does, not by the folder where its claim is mounted.
     settings = settings.model_copy(update={"served_model_name": settings.served_model_name or spec.model})
+    if "worker_wait_seconds" not in settings.model_fields_set:
+        settings = settings.model_copy(update={"worker_wait_seconds": WORKER_WAIT_SECONDS})
+    keys = {API_KEY: spec.api_key_secret, ADMIN_KEY: spec.admin_key_secret}
     flags = [f"--discover={workers_host}:{PORT}", *map(_literal, to_flags(settings))]
     own = {
         "name": "router",
+        "env": [_from_secret(variable, secret) for variable, secret in keys.items() if secret],
         # Requests keep arriving until every proxy has learned that the pod is going.
         "lifecycle": {"preStop": {"sleep": {"seconds": 5}}},
         "securityContext": {"readOnlyRootFilesystem": True},
     }
-    pod = merge(_pod(spec, "router", image, flags), {"containers": [own]})
+    pod = merge(_pod(name, spec, "router", image, flags), {"containers": [own]})
     return _template(name, spec, "router", pod, spec.router.pod_template)
 
 
@@ -82,14 +150,23 @@ def _template(name: str, spec: ServiceSpec, component: str, pod: Object, patch: 
     }
 
 
-def _pod(spec: ServiceSpec, command: str, image: str, flags: list[str]) -> Object:
+def _pod(name: str, spec: ServiceSpec, command: str, image: str, flags: list[str]) -> Object:
     """What the pods of `tandem worker` and `tandem router` share."""
     model, volumes, mounts = _storage(spec)
     env: list[Object] = [{"name": "HOME", "value": "/tmp"}, {"name": "HF_HOME", "value": CACHE_FOLDER}]
-    if token := spec.hub_token_secret:
-        env.append(
-            {"name": "HF_TOKEN", "valueFrom": {"secretKeyRef": {"name": token.name, "key": token.key}}}
-        )
+    env.append(_from_secret(WORKER_KEY, worker_key_secret(name)))
+    if spec.hub_token_secret:
+        env.append(_from_secret("HF_TOKEN", spec.hub_token_secret))
+    spread = [
+        {
+            "maxSkew": 1,
+            "topologyKey": topology,
+            "whenUnsatisfiable": "ScheduleAnyway",
+            "labelSelector": {"matchLabels": selector(name, command)},
+        }
+        # Pages move between workers, and would be slow and dear between zones.
+        for topology in ([HOST, ZONE] if command == "router" else [HOST])
+    ]
     container = {
         "name": command,
         "image": image,
@@ -112,7 +189,8 @@ def _pod(spec: ServiceSpec, command: str, image: str, flags: list[str]) -> Objec
         "volumes": volumes,
         "automountServiceAccountToken": False,
         "enableServiceLinks": False,
-        "terminationGracePeriodSeconds": 120,
+        "terminationGracePeriodSeconds": GRACE_SECONDS,
+        "topologySpreadConstraints": spread,
         "securityContext": {
             "runAsNonRoot": True,
             "runAsUser": USER,
@@ -151,6 +229,10 @@ def _literal(text: str) -> str:
 
 def _from_pod(name: str, field: str) -> Object:
     return {"name": name, "valueFrom": {"fieldRef": {"fieldPath": field}}}
+
+
+def _from_secret(name: str, secret: SecretKey) -> Object:
+    return {"name": name, "valueFrom": {"secretKeyRef": {"name": secret.name, "key": secret.key}}}
 
 
 def _probe(path: str, period: int, failures: int) -> Object:

@@ -22,14 +22,14 @@ class Problem(NamedTuple):
 
 def find_problem(observed: Observed) -> Problem | None:
     pods = [pod for pod in observed.workers() + observed.routers() if not (is_ready(pod) or is_deleting(pod))]
-    problems = [problem for pod in pods if (problem := _pod_problem(pod))]
+    problems = [problem for pod in pods if (problem := pod_problem(pod))]
     refusal = condition(observed.deployment() or {}, "ReplicaFailure")
     if refusal.get("status") == "True":
         problems.append(Problem("CannotStart", f"router: {refusal.get('message', '')}"))
     return min(problems, key=lambda problem: _REASONS.index(problem.reason), default=None)
 
 
-def _pod_problem(pod: Object) -> Problem | None:
+def pod_problem(pod: Object) -> Problem | None:
     role, status = label(pod, ROLE), pod.get("status", {})
     who = f"{role} worker" if role else "router"
     scheduled = condition(pod, "PodScheduled")

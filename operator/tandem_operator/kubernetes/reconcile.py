@@ -1,137 +1,245 @@
 """The one reconcile: look at a service, make the changes that are due, and write its status.
 
-It does not matter why it runs or how often. When nothing has changed, it sends no write.
+It does not matter why it runs or how often. When nothing has changed, it makes no call at all.
 """
 
 import logging
-from datetime import UTC, datetime
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from http import HTTPStatus
 
 from pydantic import ValidationError
 
 from tandem.config.service import ServiceSpec
-from tandem_operator.kubernetes.changes import Change, changes, wanted_pools
+from tandem_operator.kubernetes import children
+from tandem_operator.kubernetes.cache import Cache
+from tandem_operator.kubernetes.changes import MAKING_ROOM, Change, changes
 from tandem_operator.kubernetes.client import ApiError, Client
-from tandem_operator.kubernetes.objects import CHILD_KINDS, SERVICE, Object, digest, is_deleting, stem
-from tandem_operator.kubernetes.observed import Observed
-from tandem_operator.kubernetes.pods import Images
+from tandem_operator.kubernetes.keys import Keys
+from tandem_operator.kubernetes.objects import (
+    OPTIONAL_KIND,
+    REPLICAS,
+    ROLE,
+    SERVICE,
+    Event,
+    Key,
+    Object,
+    condition,
+    digest,
+    is_deleting,
+    key_of,
+    owner_reference,
+    owners,
+    timestamp,
+)
+from tandem_operator.kubernetes.observed import Observed, is_ready
+from tandem_operator.kubernetes.pods import Images, worker_key_secret
 from tandem_operator.kubernetes.problem import Problem, find_problem
+from tandem_operator.kubernetes.rollout import target_of
+from tandem_operator.kubernetes.scaler import Scaler
+from tandem_operator.kubernetes.sizes import Advice, undone_edits
 from tandem_operator.kubernetes.status import invalid_status, pool_status, service_status
 
 log = logging.getLogger(__name__)
 
-# These say that our look is out of date or that the server is busy, not that the spec is wrong.
-_PASSING = {0, 404, 409, 429, 502, 503, 504}
+RESYNC_S = 30.0  # covers what no event tells, such as a quota that now has room
+ROLLOUT_RESYNC_S = 2.0  # a rollout has waits that end by the clock
 
 
-class NameTaken(Exception):
-    """A child's name belongs to an object that is not the service's."""
+class Refused(Exception):
+    """A child cannot be made, for a reason that the API server's own answer does not give."""
+
+
+@dataclass
+class _Known:
+    """What saves calls for one service. Losing it costs one write for each child, which changes nothing."""
+
+    uid: str
+    has_key: bool = False
+    # Digests of (what we applied, what that gave). The server fills in defaults and rewrites quantities, so
+    # comparing a child with its builder's output would find changes for ever.
+    settled: set[str] = field(default_factory=set)
 
 
 class Reconciler:
-    def __init__(self, client: Client, images: Images) -> None:
-        self._client = client
-        self._images = images
-        # For each service, digests of (what we applied, what that gave). The server fills in defaults and
-        # rewrites quantities, so comparing a child with its builder's output would find changes for ever.
-        # Losing these costs one apply for each child, which changes nothing.
-        self._settled: dict[tuple[str, str], set[str]] = {}
+    def __init__(self, client: Client, cache: Cache, images: Images, keys: Keys, scaler: Scaler) -> None:
+        self._client, self._cache, self._images, self._keys = client, cache, images, keys
+        self._scaler = scaler
+        self._known: dict[Key, _Known] = {}
 
-    def reconcile(self, namespace: str, name: str) -> bool:
-        """Returns whether the service exists. Calls for one service must not overlap."""
-        service = self._client.get("InferenceService", namespace, name)
-        if service is None or is_deleting(service):
-            self._settled.pop((namespace, name), None)
-            return False
-        observed = self._observe(service)
+    def reconcile(self, key: Key) -> float | None:
+        """Returns when to look again, if the service exists. Calls for one service must not overlap."""
+        observed = self._cache.look(key)
+        if observed is None or is_deleting(observed.service):
+            self._known.pop(key, None)
+            return None
+        service = observed.service
+        if key not in self._known or self._known[key].uid != service["metadata"]["uid"]:
+            self._known[key] = _Known(service["metadata"]["uid"])
         try:
             spec = ServiceSpec.model_validate(service["spec"])
         except ValidationError as error:
-            self._set_status(service, invalid_status(observed, _invalid(error)))
-            return True
+            self._report(observed, invalid_status(observed, _invalid(error)), [])
+            return RESYNC_S
 
-        wrote, refusal = self._carry_out(changes(spec, observed, self._images), observed)
-        pools = wanted_pools(spec, observed, self._images)
-        problem = refusal or find_problem(observed)
-        self._set_status(service, service_status(spec, observed, pools, problem, wrote))
-        if not wrote:  # otherwise the events of our writes bring a newer look
+        target = target_of(spec, observed, self._images)
+        advice, events, drain_cost = self._scaler.take(key)
+        decided: list[str] = []
+        if advice and (advice.generation, advice.before) == (service["metadata"]["generation"], target.sizes):
+            observed = self._flip(advice, observed)
+            target, decided = replace(target, sizes=advice.after), advice.reasons
+            events += [Event("RoleChanged" if advice.flips else "Scaled", reason) for reason in decided]
+
+        problem = find_problem(observed)
+        no_key = self._give_key(service, problem)
+        done, refusal = self._carry_out(changes(target, observed, drain_cost), observed)
+        if done:
+            events += undone_edits(spec, observed)
+        for change in done:
+            if change.reason == MAKING_ROOM:
+                target = target.noting(room_made_at=timestamp(observed.now))
+                events.append(Event("MakingRoom", f"{change.obj['metadata']['name']} stops: {MAKING_ROOM}"))
+        status = service_status(target, observed, no_key or refusal or problem, bool(done), decided)
+        self._report(observed, status, events)
+        if not done:  # otherwise the events of our writes bring a newer look
             for role, pool in observed.pools().items():
-                self._set_status(pool, pool_status(observed, role, pools))
-        return True
+                self._set_status(pool, pool_status(observed, role, target.pools))
+        rolling = any(is_ready(pod) and not target.has(pod) for pod in observed.workers())
+        return ROLLOUT_RESYNC_S if rolling and not refusal else RESYNC_S
 
-    def _observe(self, service: Object) -> Observed:
-        namespace, selector = (
-            service["metadata"]["namespace"],
-            f"{SERVICE}={stem(service['metadata']['name'])}",
+    def _flip(self, advice: Advice, observed: Observed) -> Observed:
+        """The workers have their new roles already. This moves their pods to the pools of those roles."""
+        pods, pools = {pod["metadata"]["name"]: pod for pod in observed.workers()}, observed.pools()
+        moved = {}
+        for flip in advice.flips:
+            if (pod := pods.get(flip.worker)) and flip.role in pools:
+                metadata = {
+                    "uid": pod["metadata"]["uid"],
+                    "labels": {ROLE: flip.role},
+                    "ownerReferences": [owner_reference(pools[flip.role])],
+                }
+                moved[pod["metadata"]["uid"]] = after = self._client.patch(pod, {"metadata": metadata})
+                self._cache.put(after)
+        return replace(
+            observed, children=[moved.get(each["metadata"]["uid"], each) for each in observed.children]
         )
-        children = [
-            child
-            for kind in CHILD_KINDS
-            for child in self._client.find(kind, namespace, label_selector=selector)
-            # Users may put our label on objects of their own. Those are not ours to delete.
-            if kind == "Pod" or _owners(child) == [service["metadata"]["uid"]]
-        ]
-        return Observed(service, children, datetime.now(UTC))
 
-    def _carry_out(self, due: list[Change], observed: Observed) -> tuple[bool, Problem | None]:
-        """Returns whether anything changed, and the first refusal. A refused child holds up no other."""
-        key = (observed.service["metadata"]["namespace"], observed.service["metadata"]["name"])
+    def _give_key(self, service: Object, problem: Problem | None) -> Problem | None:
+        """We may not read Secrets, so we learn that this one was deleted when a pod misses it."""
+        known, name = self._known[key_of(service)], worker_key_secret(service["metadata"]["name"]).name
+        if known.has_key and not (problem and name in problem.message):
+            return None
+        try:
+            self._client.create(children.worker_key(service, self._keys.of(key_of(service))))
+        except ApiError as error:
+            if not _is_passing(error):
+                return Problem("ChildRefused", f"cannot create Secret {name}: {error}")
+            if error.status != HTTPStatus.CONFLICT:
+                raise
+        known.has_key = True
+        return None
+
+    def _carry_out(self, due: list[Change], observed: Observed) -> tuple[list[Change], Problem | None]:
+        """Returns those that changed something, and the first refusal. A refused child holds up no other."""
+        key = key_of(observed.service)
+        known = self._known[key]
         existing = {(child["kind"], child["metadata"]["name"]): child for child in observed.children}
-        settled, wrote, refusal = set(), False, None
+        settled, done, refusal = set(), [], None
         for change in due:
             kind, name = change.obj["kind"], change.obj["metadata"]["name"]
             before = existing.get((kind, name))
-            if change.verb == "apply" and before and _pair(change.obj, before) in self._settled.get(key, ()):
-                settled.add(_pair(change.obj, before))
+            if change.verb == "apply" and before and (pair := _pair(change.obj, before)) in known.settled:
+                settled.add(pair)
                 continue
             try:
                 after = self._write(change, before, observed.service)
-            except (ApiError, NameTaken) as error:
-                if isinstance(error, ApiError) and error.status in _PASSING:
+            except (ApiError, Refused) as error:
+                if isinstance(error, ApiError) and _is_passing(error):
                     raise
                 refusal = refusal or Problem("ChildRefused", f"cannot {change.verb} {kind} {name}: {error}")
                 continue
             if after:
+                self._cache.put(after)
                 settled.add(_pair(change.obj, after))
             if not (before and after and _content(before) == _content(after)):
-                wrote = True
+                done.append(change)
                 log.info(
                     "%s/%s: %s %s %s%s", *key, change.verb, kind, name, change.reason and f": {change.reason}"
                 )
-        self._settled[key] = settled
-        return wrote, refusal
+        known.settled = settled
+        return done, refusal
 
     def _write(self, change: Change, before: Object | None, service: Object) -> Object | None:
+        obj = change.obj
         if change.verb == "delete":
-            self._client.delete(change.obj)
+            self._delete(obj)
             return None
-        if before is None:
-            self._check_name_is_free(change.obj, service)
-        return self._client.create(change.obj) if change.verb == "create" else self._client.apply(change.obj)
+        if before:
+            return self._client.apply(obj)
+        try:
+            if change.verb == "create":
+                return self._client.create(obj)
+            # A forced apply would take over anything of that name. With a version that no object has, it
+            # can only create.
+            return self._client.apply(obj | {"metadata": obj["metadata"] | {"resourceVersion": "1"}})
+        except ApiError as error:
+            if error.status == HTTPStatus.NOT_FOUND and obj["kind"] == OPTIONAL_KIND:
+                raise Refused("the cluster has no Gateway API: install its CRDs, or use `ingress`") from None
+            if error.status != HTTPStatus.CONFLICT:
+                raise
+            holder = self._client.get(obj["kind"], *key_of(obj))
+            if holder is None or (obj["kind"] == "Pod" and _is_marked(holder, service)):
+                raise
+        orphan = not owners(holder) and _is_marked(holder, service)
+        if obj["kind"] == "Pod" or not (orphan or owners(holder) == [service["metadata"]["uid"]]):
+            raise Refused("another object has that name: delete it, or rename the InferenceService")
+        return self._client.apply(obj)
 
-    def _check_name_is_free(self, child: Object, service: Object) -> None:
-        """A forced apply takes over anything of that name. Allow that only for our own, or its orphan."""
-        holder = self._client.get(child["kind"], child["metadata"]["namespace"], child["metadata"]["name"])
-        if holder is None:
-            return
-        owners, annotations = _owners(holder), holder["metadata"].get("annotations", {})
-        orphan = not owners and annotations.get(SERVICE) == service["metadata"]["name"]
-        if child["kind"] == "Pod" or not (orphan or owners == [service["metadata"]["uid"]]):
-            raise NameTaken("another object has that name: delete it, or rename the InferenceService")
+    def _delete(self, obj: Object) -> None:
+        try:
+            left = self._client.delete(obj)
+        except ApiError as error:
+            if error.status != HTTPStatus.NOT_FOUND:
+                raise
+        else:
+            if is_deleting(left):
+                return self._cache.put(left)
+        self._cache.remove(obj)
+
+    def _report(self, observed: Observed, status: Object, events: list[Event]) -> None:
+        self._set_status(observed.service, status)
+        for event in [*events, *_news(observed.service, status)]:
+            log.info("%s/%s: %s: %s", *key_of(observed.service), event.reason, event.message)
+            try:
+                self._client.create(children.event(observed.service, event, observed.now))
+            except ApiError as error:
+                log.warning("cannot record an Event: %s", error)
 
     def _set_status(self, obj: Object, status: Object) -> None:
         if obj.get("status") != status:
-            self._client.set_status(obj, status)
+            self._cache.put(self._client.set_status(obj, status))
 
 
-def _owners(obj: Object) -> list[str]:
-    return [owner["uid"] for owner in obj["metadata"].get("ownerReferences", []) if owner.get("controller")]
+def _is_passing(error: ApiError) -> bool:
+    """Our look is out of date, or the server is busy or has yet to learn of a new CRD."""
+    return error.status in (0, 404, 409, 429, 502, 503, 504) or "cannot find RESTMapping" in str(error)
+
+
+def _news(service: Object, status: Object) -> Iterator[Event]:
+    before, now = condition(service, "Degraded"), condition({"status": status}, "Degraded")
+    if now["status"] == "True" and now["reason"] != before.get("reason"):
+        yield Event(now["reason"], now["message"], warning=True)
+
+
+def _is_marked(obj: Object, service: Object) -> bool:
+    return obj["metadata"].get("annotations", {}).get(SERVICE) == service["metadata"]["name"]
 
 
 def _content(obj: Object) -> list[object]:
     """The parts of a child that we set."""
     metadata = obj["metadata"]
-    name = metadata.get("annotations", {}).get(SERVICE)
-    return [obj["kind"], metadata["name"], metadata.get("labels"), name, _owners(obj), obj["spec"]]
+    marks = [metadata.get("annotations", {}).get(name) for name in (SERVICE, REPLICAS)]
+    return [obj["kind"], metadata["name"], metadata.get("labels"), marks, owners(obj), obj["spec"]]
 
 
 def _pair(applied: Object, stored: Object) -> str:

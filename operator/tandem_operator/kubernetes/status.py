@@ -4,15 +4,28 @@ Ready: a request would be answered. Progressing: the pods are not yet those that
 Degraded: something stands in the way. A bad change to a running service leaves all three true.
 """
 
+from collections.abc import Sequence
+
 from tandem.config.engine import Role
-from tandem.config.service import Condition, ServiceSpec, ServiceStatus, WorkerPoolStatus
+from tandem.config.service import Condition, ScalingDecision, ServiceStatus, WorkerPoolStatus
 from tandem_operator.kubernetes import children
-from tandem_operator.kubernetes.objects import MODEL, REVISION, ROLE, Object, condition, is_deleting, label
+from tandem_operator.kubernetes.objects import (
+    MODEL,
+    REVISION,
+    ROLE,
+    Object,
+    condition,
+    is_deleting,
+    label,
+    timestamp,
+)
 from tandem_operator.kubernetes.observed import Observed, is_ready, ready_models
 from tandem_operator.kubernetes.problem import Problem
+from tandem_operator.kubernetes.rollout import Target
 from tandem_operator.plan import Pool
 
 _LONGEST_MESSAGE = 2000
+_KEPT_DECISIONS = 10
 
 
 def pool_status(observed: Observed, role: Role, pools: list[Pool]) -> Object:
@@ -27,29 +40,39 @@ def pool_status(observed: Observed, role: Role, pools: list[Pool]) -> Object:
 
 
 def service_status(
-    spec: ServiceSpec, observed: Observed, pools: list[Pool], problem: Problem | None, wrote: bool
+    target: Target, observed: Observed, problem: Problem | None, wrote: bool, decided: Sequence[str] = ()
 ) -> Object:
     """`wrote` tells that children were changed after `observed`, which therefore shows them as they were."""
+    pools = target.pools
     lack = _lack(observed, pools)
     pending = "changes are being applied" if wrote else _pending(observed, pools)
-    if not lack:
-        readiness = ("Serving", "requests are answered")
+    holding = _holding(observed, pools) if lack and not problem else None
+    if not lack or holding:
+        readiness = holding or ("Serving", "requests are answered")
     elif problem:
         readiness = (problem.reason, problem.message)
     else:
-        readiness = ("Starting" if pending else "NoWorkers", lack)
+        readiness = ("Starting", lack)
     progress = ("Updating", pending) if pending else ("UpToDate", "the pods match the spec")
+    if why := target.rollout.rolled_back:
+        problem = Problem("RolledBack", f"the last good revision is kept until the spec changes: {why}")
+    decisions = [
+        *observed.service.get("status", {}).get("decisions", []),
+        *(ScalingDecision(time=timestamp(observed.now), message=message) for message in decided),
+    ]
     conditions = [
-        _condition(observed, "Ready", not lack, *readiness),
+        _condition(observed, "Ready", not lack or bool(holding), *readiness),
         _condition(observed, "Progressing", bool(pending), *progress),
         _degraded(observed, problem),
     ]
     return ServiceStatus(
         observed_generation=observed.service["metadata"]["generation"],
-        url=children.url(observed.service, spec),
+        url=children.url(observed.service, target.spec),
         workers=f"{sum(map(is_ready, observed.workers()))}/{sum(pool.replicas for pool in pools)}",
+        decisions=decisions[-_KEPT_DECISIONS:],
+        rollout=target.rollout,
         conditions=conditions,
-    ).model_dump(by_alias=True)
+    ).model_dump(by_alias=True, exclude_none=True)
 
 
 def invalid_status(observed: Observed, problem: Problem) -> Object:
@@ -64,6 +87,17 @@ def invalid_status(observed: Observed, problem: Problem) -> Object:
         "observedGeneration": observed.service["metadata"]["generation"],
         "conditions": [each.model_dump(by_alias=True) for each in conditions],
     }
+
+
+def _holding(observed: Observed, pools: list[Pool]) -> tuple[str, str] | None:
+    """A service with no worker still answers, if that is because it was idle: its routers hold requests."""
+    if not ready_models(observed.routers()):
+        return None
+    if not any(pool.replicas for pool in pools):
+        return "Asleep", "no worker runs; the next request is held until one does"
+    if condition(observed.service, "Ready").get("reason") in ("Asleep", "Waking"):
+        return "Waking", "requests are held until a worker is ready"
+    return None
 
 
 def _lack(observed: Observed, pools: list[Pool]) -> str:
@@ -118,7 +152,5 @@ def _condition(observed: Observed, type_: str, holds: bool, reason: str, message
         reason=reason,
         message=message[:_LONGEST_MESSAGE],
         observed_generation=observed.service["metadata"]["generation"],
-        last_transition_time=f"{observed.now:%Y-%m-%dT%H:%M:%SZ}"
-        if changed
-        else former["lastTransitionTime"],
+        last_transition_time=timestamp(observed.now) if changed else former["lastTransitionTime"],
     )

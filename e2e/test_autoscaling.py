@@ -1,0 +1,137 @@
+"""The autoscaler with real pods and a real Prometheus, under streaming load. The tests form one story."""
+
+import json
+import re
+import sys
+
+import prometheus
+import pytest
+from kube import NAMESPACE, eventually, get, is_ready, kubectl, name_of, run, uids
+from traffic import Served, Traffic, answer_of
+
+BUSY = 8  # clients, for workers that run two requests at once
+
+
+@pytest.fixture(scope="module")
+def sleeper(request, tiny_spec):
+    service = Served(
+        "sleeper", tiny_spec | {"mixed": {"minReplicas": 0}, "gpuBudget": 1}, request.config.option.ingress
+    )
+    yield service
+    service.delete()
+
+
+@pytest.fixture(scope="module")
+def service(request, tiny_spec):
+    spec = {"engine": tiny_spec["engine"] | {"maxRunning": 2}, "prefill": {"minReplicas": 2}, "decode": {}}
+    service = Served("swings", tiny_spec | spec, request.config.option.ingress)
+    yield service
+    service.delete()
+
+
+def size(pool):
+    return get("workerpool", pool)["spec"]["replicas"]
+
+
+def roles_at_the_router(service):
+    return sorted(w["role"] for w in service.router_json("/admin/workers") if w["state"] == "ready")
+
+
+def test_a_request_to_a_service_with_no_worker(sleeper, service):
+    sleeper.wait_until_routed()
+    assert sleeper.conditions()["Ready"]["reason"] == "Asleep" and not sleeper.workers()
+    assert sleeper.stream() == answer_of("llama")
+    sleeper.wait_for_event("Scaled", "mixed grows from 0 to 1")
+
+
+def test_one_pool_short_and_the_other_with_room(service):
+    def has_flipped():
+        assert roles_at_the_router(service) == ["decode", "decode", "prefill"]
+        assert len(service.workers(role="decode")) == 2
+
+    service.wait_until_routed()
+    before = uids(service.workers())
+    with Traffic(service, BUSY):
+        service.patch({"prefill": {"minReplicas": 1, "maxReplicas": 2}, "decode": {"maxReplicas": 2}})
+        service.wait_for_event("RoleChanged", "from prefill")
+        eventually(has_flipped)
+    assert uids(service.workers()) == before  # no pod was started, and none loaded anything again
+    for pod in service.workers(role="decode"):
+        assert pod["metadata"]["ownerReferences"][0]["name"] == "swings-decode"
+        assert pod["status"]["containerStatuses"][0]["restartCount"] == 0
+
+
+def test_more_load_than_a_pool_can_take_and_then_prometheus_down(service):
+    def has_grown():
+        assert roles_at_the_router(service).count("decode") == 3
+
+    with Traffic(service, BUSY):
+        service.patch({"prefill": {"maxReplicas": 1}, "decode": {"maxReplicas": 3}})
+        reason = service.wait_for_event("Scaled", "decode grows from 2 to 3")
+        assert re.search(r"needs \d+\.\d now.*metrics from Prometheus", reason)
+        prometheus.stop()
+        eventually(has_grown)
+        service.wait_for_event("PrometheusUnusable", "cannot be read")
+        assert size("swings-decode") == 3
+
+
+def test_load_that_falls_while_prometheus_is_down(service):
+    def has_shrunk():
+        assert list(map(is_ready, service.workers(role="decode"))) == [True]
+
+    try:
+        with Traffic(service, clients=1, pause=2):
+            eventually(has_shrunk, timeout=600)
+    finally:
+        prometheus.start()
+    last = service.get()["status"]["decisions"][-1]["message"]
+    assert re.match(r"decode shrinks from \d to 1: .*metrics from the pods", last)
+
+
+def test_tandem_status_shows_pools_queues_hit_rates_and_decisions(service):
+    command = (sys.executable, "-m", "tandem", "status", "--service", f"{NAMESPACE}/swings")
+    decision = service.get()["status"]["decisions"][-1]["message"]
+    assert decision in run(*command)
+    pools = json.loads(run(*command, "--json"))["pools"]
+    assert [(pool["role"], pool["ready"], pool["waiting"]) for pool in pools] == [
+        ("prefill", 1, 0),
+        ("decode", 1, 0),
+    ]
+    assert pools[1]["hit_rate"] > 0.5  # every request had the same prompt
+
+
+def test_a_manual_edit_of_a_pools_size(service):
+    before = uids(service.workers())
+    kubectl("scale", "workerpool", "swings-decode", "--replicas=3")
+    service.wait_for_event("EditUndone", "swings-decode was scaled to 3")
+    assert size("swings-decode") == 1 and uids(service.workers()) == before
+
+
+def test_a_role_changed_behind_the_operators_back(service):
+    (pod,) = service.workers(role="prefill")
+    flip = "from tandem.protocol.commands import call; call('127.0.0.1', 8000, 'role', {'role': 'mixed'}, 30)"
+    kubectl("exec", name_of(pod), "--", "python", "-c", flip)
+    service.wait_for_event("EditUndone", f"{name_of(pod)} was mixed")
+    assert roles_at_the_router(service) == ["decode", "prefill"]
+    service.delete()
+
+
+def test_no_request_for_long_and_then_one(sleeper):
+    def is_asleep():
+        assert not sleeper.workers() and sleeper.conditions()["Ready"]["reason"] == "Asleep"
+
+    eventually(is_asleep, timeout=600)
+    sleeper.wait_for_event("Scaled", "mixed shrinks from 1 to 0: no request for")
+    assert sleeper.stream() == answer_of("llama")
+
+
+def test_a_rollout_of_another_model_onto_the_only_gpu(sleeper, tiny_spec):
+    def replaced():
+        workers = sleeper.workers()
+        if len(workers) > 1 and tiny_spec["engine"]["device"] != "cpu":
+            pytest.fail("the service holds more GPUs than its budget")
+        assert traffic.answers[-1] == answer_of("qwen2")
+
+    with Traffic(sleeper, clients=1, families=("llama", "qwen2")) as traffic:
+        sleeper.patch({"model": "pvc://models/other"})
+        eventually(replaced)

@@ -1,0 +1,242 @@
+"""Runs the autoscaler for every service, and keeps each worker in the role that its pod's label names.
+
+It writes nothing to the cluster: it leaves advice, and wakes the reconcile. Each service has a task of its
+own, so pods that hang delay no other. Sizes, roles and start times all come from the cluster. What is only
+here is recent load, and a new operator that lacks it merely waits before it shrinks a pool.
+"""
+
+import asyncio
+import logging
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import cast
+
+import aiohttp
+import msgspec
+from pydantic import ValidationError
+
+from tandem.config.service import ServiceSpec
+from tandem.protocol.commands import call
+from tandem.protocol.framing import FrameError, authorization
+from tandem_operator.autoscaler import INTERVAL_SECONDS, Memory, Pod, PoolName, Sample, decide, goal_of
+from tandem_operator.autoscaler.readings import level_of
+from tandem_operator.kubernetes import samples
+from tandem_operator.kubernetes.cache import Cache
+from tandem_operator.kubernetes.keys import Keys
+from tandem_operator.kubernetes.objects import ROLE, Event, Key, Object, created, is_deleting, key_of, label
+from tandem_operator.kubernetes.observed import Observed, is_ready, ready_since, state_of
+from tandem_operator.kubernetes.pods import PORT, Images, gpus_of
+from tandem_operator.kubernetes.rollout import Target, target_of
+from tandem_operator.kubernetes.sizes import Advice
+
+log = logging.getLogger(__name__)
+
+CHECK_ROLE_EVERY_S = 30.0
+ROUNDS_BEFORE_WARNING = 3
+
+
+class _Role(msgspec.Struct):
+    role: str
+
+
+@dataclass
+class _State:
+    uid: str
+    task: asyncio.Task[None] | None = None
+    memory: Memory = field(default_factory=Memory)
+    revisions: dict[str, str] = field(default_factory=dict)  # of the workers that `memory` was learned from
+    roles: dict[str, tuple[str, float]] = field(default_factory=dict)  # by uid: as last confirmed, and when
+    troubles: dict[str, int] = field(default_factory=dict)  # by an Event's reason: rounds that it has lasted
+    # For the reconcile:
+    advice: Advice | None = None
+    events: list[Event] = field(default_factory=list)
+    drain_cost: dict[str, float] = field(default_factory=dict)
+
+
+class Scaler:
+    def __init__(
+        self, cache: Cache, images: Images, keys: Keys, prometheus: str | None, wake: Callable[[Key], None]
+    ) -> None:
+        self._cache, self._images, self._keys, self._prometheus = cache, images, keys, prometheus
+        self._wake = wake
+        self._lock = threading.Lock()  # guards what the reconcile takes
+        self._states: dict[Key, _State] = {}
+
+    def take(self, key: Key) -> tuple[Advice | None, list[Event], dict[str, float]]:
+        """What has been found since the last call, and the cost of draining each worker."""
+        with self._lock:
+            state = self._states.get(key) or _State("")
+            taken = state.advice, state.events, state.drain_cost
+            state.advice, state.events = None, []
+        return taken
+
+    def run(self, is_active: Callable[[], bool]) -> None:
+        asyncio.run(self._run(is_active))
+
+    async def _run(self, is_active: Callable[[], bool]) -> None:
+        # No limit on connections, or pods that hang would use them up.
+        async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as self._session:
+            while True:
+                keys = self._cache.services() if is_active() else []
+                for key in self._states.keys() - set(keys):
+                    del self._states[key]
+                for key in keys:  # spread over the interval
+                    self._start_round(key)
+                    await asyncio.sleep(INTERVAL_SECONDS / len(keys))
+                if not keys:
+                    await asyncio.sleep(1)
+
+    def _start_round(self, key: Key) -> None:
+        if (observed := self._cache.look(key)) is None or is_deleting(observed.service):
+            return
+        uid = observed.service["metadata"]["uid"]
+        if key not in self._states or self._states[key].uid != uid:
+            self._states[key] = _State(uid)
+        state = self._states[key]
+        if state.task is None or state.task.done():
+            state.task = asyncio.create_task(self._round(state, observed))
+
+    async def _round(self, state: _State, observed: Observed) -> None:
+        key = key_of(observed.service)
+        try:
+            spec = ServiceSpec.model_validate(observed.service["spec"])
+            await self._hold_roles(state, observed)
+            if any(map(is_ready, observed.routers() + observed.workers())):
+                await self._decide(state, observed, target_of(spec, observed, self._images))
+        except ValidationError:  # the reconcile reports it
+            pass
+        except Exception:
+            log.exception("%s/%s: the autoscaler failed", *key)
+        if state.advice or state.events:
+            self._wake(key)
+
+    async def _decide(self, state: _State, observed: Observed, target: Target) -> None:
+        found, source = await self._read(state, observed, target)
+        if state.revisions != target.revisions:
+            state.revisions, state.memory = target.revisions, Memory(start_seconds=state.memory.start_seconds)
+        pods = {pod["metadata"]["name"]: pod for pod in observed.workers() + observed.routers()}
+        goal = goal_of(target.spec)
+        limits = dict(goal.pools)
+        for role, template in target.templates.items():
+            limits[role] = replace(limits[role], gpus=gpus_of(template))
+        seen = [_pod(pod, observed, found.get(name)) for name, pod in pods.items()]
+        decision = decide(replace(goal, pools=limits), target.sizes, seen, state.memory, time.time())
+        state.memory, state.drain_cost = decision.memory, decision.drain_cost
+        if target.spec.scaling == "external":  # which still has a use for the costs of draining
+            return
+        unread = ", ".join(decision.unread)
+        self._note(state, "MetricsMissing", unread and f"no metrics of {unread}: nothing shrinks on a guess")
+
+        key = key_of(observed.service)
+        flips = [
+            flip for flip in decision.flips if not await self._tell(state, key, pods[flip.worker], flip.role)
+        ]
+        flipped = {name for flip in flips for name in (flip.role, label(pods[flip.worker], ROLE))}
+        changed = [
+            name for name, size in decision.replicas.items() if size != target.sizes[name] or name in flipped
+        ]
+        reasons = [f"{decision.reasons[name]} (metrics from {source})" for name in changed]
+        generation = observed.service["metadata"]["generation"]
+        with self._lock:
+            state.advice = (
+                Advice(generation, target.sizes, decision.replicas, reasons, flips) if changed else None
+            )
+
+    async def _read(self, state: _State, observed: Observed, target: Target) -> tuple[dict[str, Sample], str]:
+        """The samples by pod, and in words where they came from."""
+        pods = {
+            pod["metadata"]["name"]: pod
+            for pod in observed.workers() + observed.routers()
+            if state_of(pod, observed.now) in ("ready", "stopping") and _address(pod)
+        }
+        found: dict[str, Sample] = {}
+        # A request that finds the service asleep should not have to wait for a scrape as well.
+        if self._prometheus and target.workers:
+            born, trouble = {name: created(pod).timestamp() for name, pod in pods.items()}, ""
+            try:
+                namespace = observed.service["metadata"]["namespace"]
+                found = await samples.from_prometheus(self._session, self._prometheus, namespace, born)
+            except samples.Unreadable as error:
+                trouble = f"Prometheus cannot be read: {error}"
+            found = {
+                name: each
+                for name, each in found.items()
+                if level_of(_pod(pods[name], observed, each), time.time())
+            }
+            if not found and not trouble:
+                trouble = (
+                    f"Prometheus has no usable sample of the last {samples.FRESH_S} s: check the PodMonitor"
+                )
+            self._note(state, "PrometheusUnusable", trouble and f"{trouble}; the pods are read instead")
+        rest = [name for name in pods if name not in found]
+        source = "the pods" if not found else "Prometheus and the pods" if rest else "Prometheus"
+        read = await asyncio.gather(*(samples.from_pod(self._session, _url(pods[name])) for name in rest))
+        return found | {name: sample for name, sample in zip(rest, read, strict=True) if sample}, source
+
+    async def _hold_roles(self, state: _State, observed: Observed) -> None:
+        """A flip may have been cut short between the worker and its label, and `/admin` can change a role."""
+        key, now = key_of(observed.service), time.monotonic()
+        pods = {pod["metadata"]["uid"]: pod for pod in observed.workers() if is_ready(pod) and _address(pod)}
+        state.roles = {
+            uid: (role, at)
+            for uid, (role, at) in state.roles.items()
+            if uid in pods and role == label(pods[uid], ROLE) and now - at < CHECK_ROLE_EVERY_S
+        }
+
+        async def hold(pod: Object) -> str:
+            role, name = label(pod, ROLE), pod["metadata"]["name"]
+            try:
+                header = authorization(self._keys.of(key))
+                status = await samples.fetch(self._session, f"{_url(pod)}/status", authorization=header)
+                actual = msgspec.json.decode(status, type=_Role).role
+            except (samples.Unreadable, msgspec.DecodeError) as error:
+                return f"cannot ask {name} for its role: {error}"
+            if actual == role:
+                state.roles[pod["metadata"]["uid"]] = role, now
+            elif trouble := await self._tell(state, key, pod, role):
+                return trouble
+            else:
+                with self._lock:
+                    state.events.append(
+                        Event("EditUndone", f"{name} was {actual}, and is {role} again", True)
+                    )
+            return ""
+
+        troubles = await asyncio.gather(*(hold(pod) for uid, pod in pods.items() if uid not in state.roles))
+        self._note(state, "WorkerUnreachable", max(troubles, default=""))
+
+    async def _tell(self, state: _State, key: Key, pod: Object, role: str) -> str:
+        """Gives a worker a role. Returns what went wrong, if anything."""
+        state.roles.pop(pod["metadata"]["uid"], None)
+        command = _address(pod), PORT, "role", {"role": role}, samples.TIMEOUT_S, self._keys.of(key)
+        try:
+            cause = (await asyncio.to_thread(call, *command)).error
+        except (OSError, FrameError) as error:
+            cause = str(error) or type(error).__name__
+        if trouble := cause and f"cannot make {pod['metadata']['name']} a {role} worker: {cause}":
+            log.warning("%s/%s: %s", *key, trouble)
+        return trouble
+
+    def _note(self, state: _State, reason: str, trouble: str) -> None:
+        """One Event for each spell of a trouble that lasts."""
+        state.troubles[reason] = state.troubles.get(reason, 0) + 1 if trouble else 0
+        if state.troubles[reason] == ROUNDS_BEFORE_WARNING:
+            with self._lock:
+                state.events.append(Event(reason, trouble, warning=True))
+
+
+def _pod(pod: Object, observed: Observed, sample: Sample | None) -> Pod:
+    restarted = any(each.get("restartCount") for each in pod.get("status", {}).get("containerStatuses", []))
+    start = (ready_since(pod) - created(pod)).total_seconds() if is_ready(pod) and not restarted else None
+    role = cast(PoolName, label(pod, ROLE) or "router")
+    return Pod(pod["metadata"]["name"], role, state_of(pod, observed.now), sample, start)
+
+
+def _address(pod: Object) -> str:
+    return pod.get("status", {}).get("podIP", "")
+
+
+def _url(pod: Object) -> str:
+    return f"http://{_address(pod)}:{PORT}"

@@ -1,0 +1,166 @@
+"""The autoscaler's driver against a Prometheus and pods that misbehave. They are servers on loopback."""
+
+import asyncio
+import json
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import aiohttp
+import pytest
+from test_operator_decisions import IMAGES, SERVICE, pool, routers, spec_of, worker
+
+from service import free_port, wait_until
+from tandem_operator.autoscaler import METRICS
+from tandem_operator.kubernetes import children, samples, scaler
+from tandem_operator.kubernetes.cache import Cache
+from tandem_operator.kubernetes.keys import Keys
+from tandem_operator.kubernetes.objects import SERVICE as SERVICE_LABEL
+
+WAITING = "tandem_router_waiting_requests"
+PODS = ("chat-router-x", "chat-mixed-0")
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        self.server.asked.append(self.path)
+        if self.path.startswith("/hang"):
+            self.server.ended.wait()
+            return
+        status, body = self.server.answers.get(self.path, (404, ""))
+        self.send_response(status)
+        self.end_headers()
+        self.wfile.write(body.encode())
+
+    do_POST = do_GET
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def server():
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.url, server.asked, server.ended = (
+            f"http://127.0.0.1:{server.server_port}",
+            [],
+            threading.Event(),
+        )
+        metrics = "".join(f"{name} 1\n" for name in METRICS if "requests_total" not in name)
+        metrics += 'tandem_router_requests_total{status="503"} 0\n'
+        server.answers = {"/metrics": (200, metrics), "/status": (200, '{"role": "mixed"}')}
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.ended.set()
+        server.shutdown()
+
+
+def series(name, pod, at, value, job="a"):
+    labels = {"__name__": name, "pod": pod, "job": job, "status": "503"}
+    return {"metric": labels, "values": [[at - 5, "0"], [at, str(value)]]}
+
+
+def matrix(*results):
+    return 200, json.dumps({"status": "success", "data": {"resultType": "matrix", "result": results}})
+
+
+def whole(value, age=0):
+    at = time.time() - age
+    return matrix(*(series(name, pod, at, value) for name in METRICS for pod in PODS))
+
+
+def test_a_sample_is_the_last_scrape_of_one_job_and_never_that_of_an_earlier_pod(server):
+    async def read():
+        async with aiohttp.ClientSession() as session:
+            return await samples.from_prometheus(session, server.url, "ai", {"a": 0, "reborn": 200})
+
+    server.answers["/api/v1/query"] = matrix(
+        series(WAITING, "a", 100, 7),
+        series(WAITING, "a", 100, 7, job="b"),
+        series(WAITING, "a", 90, 1),
+        series(WAITING, "reborn", 100, 5),
+    )
+    assert {pod: (each.at, each.values) for pod, each in asyncio.run(read()).items()} == {
+        "a": (100, {WAITING: 7})
+    }
+
+
+def add_service(cache, name, replicas, address):
+    """A service with one router and `replicas` workers, whose pods all have that address."""
+    spec = spec_of(mixed={"minReplicas": 0})
+    service = SERVICE | {"spec": spec.model_dump(by_alias=True, exclude_unset=True)}
+    objects = [children.autoscaled(pool(spec, replicas=replicas)), *routers(spec), *[worker(spec)] * replicas]
+    for each in [service, *objects]:
+        metadata = each["metadata"] | {"namespace": name, "resourceVersion": "1"}
+        metadata["labels"] = metadata.get("labels", {}) | {SERVICE_LABEL: "chat"}
+        metadata["creationTimestamp"] = "2020-01-01T00:00:00Z"
+        cache.put(each | {"metadata": metadata, "status": each.get("status", {}) | {"podIP": address}})
+    return name, "chat"
+
+
+@pytest.fixture
+def drive(server, monkeypatch):
+    """Runs a Scaler. A pod's address is taken as the start of a path on `server`."""
+    monkeypatch.setattr(scaler, "_url", lambda pod: server.url + pod["status"]["podIP"].rstrip("/"))
+    monkeypatch.setattr(scaler, "INTERVAL_SECONDS", 0.02)
+    stop = threading.Event()
+
+    def drive(cache, prometheus):
+        driver = scaler.Scaler(cache, IMAGES, Keys(b"root"), prometheus, lambda key: None)
+        threading.Thread(target=driver.run, args=(lambda: not stop.is_set(),), daemon=True).start()
+        return driver
+
+    yield drive
+    stop.set()
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        lambda: whole("NaN"),
+        lambda: whole(0, age=300),
+        lambda: matrix(*(series(WAITING, pod, time.time(), 0) for pod in PODS)),
+        matrix,
+        lambda: (200, "<html>Sign in</html>"),
+        lambda: (503, ""),
+        None,
+    ],
+    ids=["NaN", "stale", "partial", "missing", "not Prometheus", "failing", "down"],
+)
+def test_when_prometheus_is_of_no_use_the_pods_are_read_and_an_event_says_so(server, drive, answer):
+    if answer:
+        server.answers["/api/v1/query"] = answer()
+    cache, events = Cache(), []
+    key = add_service(cache, "ai", 1, "/")
+    driver = drive(cache, server.url if answer else f"http://127.0.0.1:{free_port()}")
+
+    def told():
+        advice, more, _ = driver.take(key)
+        assert advice is None
+        events.extend(more)
+        return events
+
+    wait_until(told)
+    assert [event.reason for event in events] == ["PrometheusUnusable"]
+    assert "/metrics" in server.asked
+
+
+def test_when_prometheus_has_every_pod_none_is_read(server, drive):
+    server.answers["/api/v1/query"] = whole(1)
+    cache = Cache()
+    key = add_service(cache, "ai", 1, "/")
+    driver = drive(cache, server.url)
+    wait_until(lambda: server.asked.count("/api/v1/query") > 2 * scaler.ROUNDS_BEFORE_WARNING)
+    assert "/metrics" not in server.asked and driver.take(key)[:2] == (None, [])
+
+
+def test_a_service_whose_pods_hang_delays_no_other(server, drive, monkeypatch):
+    monkeypatch.setattr(samples, "TIMEOUT_S", 3600)
+    cache = Cache()
+    for number in range(20):
+        add_service(cache, f"broken-{number}", 1, "/hang")
+    key = add_service(cache, "waking", 0, "/")
+    driver, found = drive(cache, None), []
+    wait_until(lambda: found.append(driver.take(key)[0]) or found[-1])
+    assert (found[-1].before["mixed"], found[-1].after["mixed"]) == (0, 1)
