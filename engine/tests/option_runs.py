@@ -1,10 +1,12 @@
 """Requests with options, run in this process and gathered as a router gathers them."""
 
+import shutil
 from array import array
 from dataclasses import dataclass, field
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from tandem.config.engine import EngineSettings
 from tandem.protocol.messages import Sampling, Submit
@@ -30,7 +32,9 @@ class Runners:
 
     def __call__(self, **settings):
         return make_runner(
-            self.loaded, EngineSettings(**{"kv_tokens": 2048} | self._settings | settings), lambda _: None
+            self.loaded,
+            EngineSettings(**{"kv_tokens": 2048, "step_tokens": 512} | self._settings | settings),
+            lambda _: None,
         )
 
 
@@ -82,6 +86,16 @@ def run(engine, asks, until=lambda: False):
         engine.finish()
     assert engine.scheduler.pool.in_use == 0
     return asks
+
+
+def trained(folder, source, names=None):
+    """A copy of the checkpoint in which the named tensors, or all, have changed."""
+    shutil.copytree(source, folder)
+    tensors, generator = load_file(source / "model.safetensors"), torch.Generator().manual_seed(1)
+    for name in names or tensors:
+        tensors[name] = tensors[name] + torch.randn(tensors[name].shape, generator=generator) * 0.2
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    return folder
 
 
 def floats(rows):

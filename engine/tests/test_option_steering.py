@@ -166,12 +166,16 @@ def under_schema():
     ]
 
 
-def test_a_schema_gives_the_same_text_when_preempted_and_recovered(runners, engine):
+@pytest.mark.parametrize("slow_seconds", [999, -1], ids=["in the batch", "aside"])
+def test_a_schema_gives_the_same_text_when_preempted_and_recovered(
+    runners, engine, monkeypatch, slow_seconds
+):
     expected = [ask.output for ask in run(engine, under_schema())]
     for output in expected:
         answer = json.loads(text_of(output))
         assert re.fullmatch("[a-z]{40,50}", answer["name"]) and answer["n"] in (10, 20)
 
+    monkeypatch.setattr(grammar, "SLOW_BATCH_SECONDS", slow_seconds)
     small = Engine(runners(kv_tokens=128, step_tokens=8))
     assert [ask.output for ask in run(small, under_schema())] == expected
     assert small.scheduler.preemptions > 0
@@ -188,7 +192,8 @@ def test_a_grammar_overrules_bias_and_min_tokens(engine):
     assert (text_of(ask.output), ask.ended.reason) == ("ok", "stop")
 
 
-def test_only_sampling_waits_for_the_step_before(runners):
+def test_only_sampling_waits_for_the_step_before(runners, monkeypatch):
+    monkeypatch.setattr(grammar, "SLOW_BATCH_SECONDS", 999)
     runner, client = runners(), Client()
     engine, launch = Engine(runner), runner.launch
 
@@ -235,6 +240,27 @@ def test_a_slow_grammar_holds_up_nobody_and_runs_out_of_time(engine, monkeypatch
         let_go.set()
     assert "did not compile within" in asks[0].ended.detail
     assert sorted(compiled) == ['start: "fast"', 'start: "slow"']
+
+
+def test_a_request_with_slow_masks_sits_out_the_steps_of_others(engine, monkeypatch):
+    let_go, timed_mask = threading.Event(), grammar._timed_mask
+    slow, quick, plain = asks = [
+        Ask([1], 40, Options(grammar=LLMatcher.grammar_from_regex(pattern)) if pattern else None)
+        for pattern in ("A+", "b{99}", None)
+    ]
+
+    def mask(matcher, tokens):
+        if text_of(tokens) == "A":
+            let_go.wait(120)
+        return timed_mask(matcher, tokens)
+
+    monkeypatch.setattr(grammar, "_timed_mask", mask)
+    monkeypatch.setattr(grammar, "SLOW_BATCH_SECONDS", -1)
+    try:
+        run(engine, asks, until=lambda: slow.output and quick.ended and plain.ended)
+    finally:
+        let_go.set()
+    assert (text_of(slow.output), text_of(quick.output), len(plain.output)) == ("A", "b" * 40, 40)
 
 
 @pytest.mark.parametrize(

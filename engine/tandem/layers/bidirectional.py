@@ -5,10 +5,13 @@ from collections.abc import Callable
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from tandem.layers.backends.base import Ints
 
+# Not cuDNN's, which builds a kernel for each new shape.
+KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 # queries, keys and values [tokens, 3, heads, head_dim] -> [tokens, heads * head_dim]
 AttendWithin = Callable[[Tensor], Tensor]
 
@@ -30,7 +33,8 @@ def plan_bidirectional(firsts: Ints, counts: Ints, upload: Callable[[np.ndarray]
         results = []
         for tokens, real in groups:
             q, k, v = qkv[tokens].permute(2, 0, 3, 1, 4)  # each [prompts, heads, longest, head_dim]
-            attended = scaled_dot_product_attention(q, k, v, attn_mask=real)
+            with sdpa_kernel(KERNELS):
+                attended = scaled_dot_product_attention(q, k, v, attn_mask=real)
             results.append(attended.transpose(1, 2).flatten(2).flatten(0, 1))
         return torch.cat(results)[back]
 

@@ -1,14 +1,15 @@
 """The commands that a training loop needs. Each result has `paused`, `released` and `weights`.
 
-| Name                                     | Arguments | Does                                                 |
-|------------------------------------------|-----------|------------------------------------------------------|
-| `weights`                                | none      | Nothing                                              |
-| `pause`, `resume`                        | none      | Stops launching steps; goes on                       |
-| `release`, `retake`                      | none      | Pauses and gives up device memory; takes it again    |
-| `weights.append`                         | `Piece`   | Collects the bytes of a safetensors file             |
-| `weights.stage`                          | `Staging` | Reads and checks an update, and changes nothing      |
-| `weights.commit`, `weights.discard`      | `Update`  | Puts a staged update in place; forgets it            |
-| `save`                                   | `Folder`  | Writes a sharded checkpoint                          |
+| Name              | Arguments | Does                                             |
+|-------------------|-----------|--------------------------------------------------|
+| `weights`         | none      | Nothing                                          |
+| `pause`           | none      | Stops launching steps, until `resume`            |
+| `release`         | none      | Pauses; gives up device memory until `retake`    |
+| `weights.append`  | `Piece`   | Collects the bytes of a safetensors file         |
+| `weights.stage`   | `Staging` | Reads and checks an update, and changes nothing  |
+| `weights.commit`  | `Update`  | Puts a staged update in place                    |
+| `weights.discard` | `Update`  | Forgets an update                                |
+| `save`            | `Folder`  | Writes a sharded checkpoint                      |
 
 An update is staged on every worker before it is committed on any.
 """

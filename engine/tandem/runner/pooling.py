@@ -69,7 +69,7 @@ class PoolingRunner(BaseRunner):
             lengths = upload([wish.request.prompt_len for wish in complete], hidden.device, np.float32)
             vectors = pooler.finish(torch.stack([wish.gathered for wish in complete]), lengths)
             reports.append(partial(_reports, complete, download(vectors.nan_to_num_())))
-        ended = self.stream.record_event() if self.stream else None
+        ended = self.stream.record_event() if self.stream is not None else None
         return Launched(torch.zeros(len(step.rows), dtype=torch.int32), ended, reports)
 
 

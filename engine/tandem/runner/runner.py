@@ -155,8 +155,12 @@ class Runner(BaseRunner):
 
     def warm_up(self, progress: Callable[[str], None]) -> None:
         """Also runs prompts through, so that no request waits for a kernel to load or memory to be mapped."""
-        if not self.pages.is_cuda:
-            return
+        if self.stream is not None:
+            self.residence.synchronize()
+            with torch.cuda.stream(self.stream):
+                self._warm_up(progress)
+
+    def _warm_up(self, progress: Callable[[str], None]) -> None:
         step_tokens, replayable = self.capacity.step_tokens, self._planner.backend.replayable
         for dtype in {self.residence.pool.dtype, torch.float32}:  # a stage may widen the logits
             logits = self.forward(self._trial(1)).to(dtype)

@@ -68,6 +68,10 @@ class Request:
         """How many of its first `tokens` tokens may come from a cache or a tier."""
         return min(tokens, self.task.reusable) if self.task else tokens
 
+    def check_next(self) -> None:
+        """Have the scheduler ask its task before it schedules another token."""
+        self.check_at = self.computed
+
     def end_reason(self) -> Reason | None:
         """Why the newest output token is the last, if it is."""
         if self.tokens[-1] in self.stop_tokens:

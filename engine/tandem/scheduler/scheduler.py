@@ -67,6 +67,11 @@ class Scheduler:
         return self._rows - len(self._free_rows)
 
     @property
+    def has_tasks_to_watch(self) -> bool:
+        """With no step to run: whether one may become due with no other news."""
+        return bool(self.preparing or self._decoding)
+
+    @property
     def waiting(self) -> int:
         with_pages = len(self._filled) + self._restoring + len(self._restored)
         return len(self._waiting) + with_pages + len(self.preparing)
@@ -320,9 +325,14 @@ class Scheduler:
         request.check_at = max(room, request.computed)
 
     def _may_go_on(self, request: Request, step: Step) -> bool:
-        """For a request that was preempted just now, awaits its last token, or needs another page."""
+        """For a request that was preempted just now, awaits its last token or its task, or needs a page."""
         if request.row == NO_ROW or request.computed >= request.max_len - 1:
             return False
+        if request.task and not request.task.may_draw():
+            return False
+        if request.computed < len(request.pages) * self.page_size:
+            self._set_check(request)
+            return True
         while not self.pool.available:
             self.starved = True
             if self.pool.lent or any(batch.leaving for batch in self._in_flight):

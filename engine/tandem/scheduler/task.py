@@ -19,5 +19,8 @@ class Task(Protocol):
     def step_tokens(self) -> int:
         """The most tokens that a step may compute from this request's entry on, to bound their results."""
 
+    def may_draw(self) -> bool:
+        """Whether its next token can be scheduled. Asked after each `Request.check_next`, until true."""
+
     def ready(self) -> bool:
         """Whether it can run yet: a grammar compiles on another thread. Raises `InvalidRequest` if never."""

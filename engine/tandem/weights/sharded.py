@@ -77,7 +77,8 @@ def read_sharded(folder: Path) -> Sharded | None:
         return None
     raw = read_json(file)
     if raw.get("format") != FORMAT:
-        raise SetupError(f"{file} has format {raw.get('format')!r:.20}, not {FORMAT}: upgrade Tandem")
+        found = f"{raw.get('format')!r:.20}"
+        raise SetupError(f"{file} has format {found}, and this release reads {FORMAT}: upgrade Tandem")
     try:
         manifest = msgspec.convert(raw, Manifest)
     except msgspec.ValidationError as error:
@@ -86,7 +87,7 @@ def read_sharded(folder: Path) -> Sharded | None:
 
 
 def save_sharded(targets: Mapping[str, Tensor], digest: str, source: Path, folder: Path) -> None:
-    """Write a new folder, whole or not at all, with the config and tokenizer of `source`. Raises `OSError`."""
+    """Write a new folder, whole or not at all, with the config and tokenizer of `source`."""
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise FileExistsError(f"{folder} exists already: name a new or empty folder")
     buffers, places = layout(targets)

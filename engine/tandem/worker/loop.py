@@ -113,7 +113,7 @@ class Loop:
                 return
             if worked:
                 continue
-            watching = engine.in_flight or (self.scheduler.preparing and not self.paused)
+            watching = engine.in_flight or (self.scheduler.has_tasks_to_watch and not self.paused)
             with suppress(Empty):
                 inbox.get(timeout=POLL_SECONDS if watching else EXPIRY_SECONDS)()
 

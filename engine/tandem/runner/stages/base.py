@@ -32,6 +32,9 @@ class Wish:
     def ready(self) -> bool:
         return True
 
+    def may_draw(self) -> bool:
+        return True
+
 
 W = TypeVar("W", bound=Wish)
 

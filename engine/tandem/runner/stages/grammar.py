@@ -2,13 +2,17 @@
 
 A matcher is brought up to date from its request's own tokens just before each mask. That one rule covers the
 usual step, the first token of a split request, and preemption.
+
+An ambiguous grammar can take a third of a second for one mask. So after a slow batch, its requests have their
+masks made aside, one by one, and sit out the steps until theirs is there. The quick ones soon come back.
 """
 
 import os
 from collections.abc import Callable
-from concurrent.futures import Future
-from time import monotonic
+from concurrent.futures import Future, ThreadPoolExecutor
+from time import monotonic, thread_time
 
+import numpy as np
 import torch
 from llguidance import LLExecutor, LLMatcher
 
@@ -19,14 +23,28 @@ from tandem.scheduler.request import Request
 from tandem.scheduler.task import InvalidRequest
 
 MOST_THREADS = 8
+SLOW_BATCH_SECONDS, SECONDS_PER_MASK = 0.02, 0.0002  # a batch is slow past the first plus the second for each
+SLOW_MASK_SECONDS = 0.005
+# The quick masks in a row that bring a request back: after a slow batch, and after a slow mask of its own.
+SUSPECT_MASKS, SLOW_MASKS = 3, 32
+
+
+class Aside:
+    """The threads for masks outside the batch. Requests that are only suspected never wait for slow ones."""
+
+    def __init__(self) -> None:
+        self.suspects, self.slow = ThreadPoolExecutor(4, "masks"), ThreadPoolExecutor(2, "slow-masks")
 
 
 class Constrained(Wish):
     matcher: LLMatcher
 
-    def __init__(self, request: Request, compiler: Compiler, grammar: str) -> None:
+    def __init__(self, request: Request, compiler: Compiler, grammar: str, aside: Aside) -> None:
         super().__init__(request)
         self.grammar, self.consumed = grammar, len(request.tokens)
+        self.masks_aside = 0  # still to make before it is back in the batch
+        self._aside = aside
+        self._mask: Future[tuple[bytes, float]] | None = None  # while it is set, the matcher is that thread's
         self._deadline = monotonic() + MAX_GRAMMAR_SECONDS
         output = request.tokens[request.prompt_len :].tolist()
         self._coming: Future[LLMatcher] = compiler.matcher(grammar, output)
@@ -39,6 +57,37 @@ class Constrained(Wish):
             raise InvalidRequest(f"the grammar did not compile within {MAX_GRAMMAR_SECONDS:g} s")
         return False
 
+    def may_draw(self) -> bool:
+        if not self.masks_aside:
+            return True
+        last_is_known = len(self.request.tokens) > self.request.computed
+        return last_is_known and self._mask_aside().done()
+
+    def unseen(self) -> list[int]:
+        """The tokens that the matcher must consume now: at most one, since each follows a mask."""
+        tokens = self.request.tokens[self.consumed :].tolist()
+        self.consumed += len(tokens)
+        return tokens
+
+    def take_mask(self) -> bytes:
+        """It waits only for a request that comes back from preemption."""
+        (mask, seconds), self._mask = self._mask_aside().result(), None
+        self.masks_aside = SLOW_MASKS if seconds > SLOW_MASK_SECONDS else self.masks_aside - 1
+        return mask
+
+    def _mask_aside(self) -> Future[tuple[bytes, float]]:
+        if self._mask is None:
+            threads = self._aside.slow if self.masks_aside > SUSPECT_MASKS else self._aside.suspects
+            self._mask = threads.submit(_timed_mask, self.matcher, self.unseen())
+        return self._mask
+
+
+def _timed_mask(matcher: LLMatcher, tokens: list[int]) -> tuple[bytes, float]:
+    started = thread_time()
+    for token in tokens:
+        matcher.consume_token(token)
+    return matcher.compute_bitmask(), thread_time() - started
+
 
 class Grammars(Stage[Constrained]):
     """It comes last, so that nothing can bring back a token that it ruled out."""
@@ -48,7 +97,7 @@ class Grammars(Stage[Constrained]):
     def __init__(
         self, compiler: Compiler, vocab_size: int, rows: int, pinned: bool, apply_masks: Callable[..., None]
     ) -> None:
-        self._compiler, self._apply_masks = compiler, apply_masks
+        self._compiler, self._apply_masks, self._aside = compiler, apply_masks, Aside()
         self._threads = LLExecutor(min(MOST_THREADS, len(os.sched_getaffinity(0))))
         # The device reads these from here. One set is enough: they are written only after every earlier step
         # has ended.
@@ -63,23 +112,34 @@ class Grammars(Stage[Constrained]):
             return None
         if len(options.grammar) > MAX_GRAMMAR_BYTES:
             raise InvalidRequest(f"the grammar is over the limit of {MAX_GRAMMAR_BYTES >> 20} MiB")
-        return Constrained(request, self._compiler, options.grammar)
+        return Constrained(request, self._compiler, options.grammar, self._aside)
 
     def shape(self, entries: list[tuple[Constrained, Entry]], step: Pass) -> None:
-        behind = []
-        for wish, entry in entries:
-            if wish.consumed < entry.end:  # by one token, since each was drawn under a mask or came resumed
-                behind.append((wish.matcher, wish.request.tokens[wish.consumed]))
-                wish.consumed += 1
-        if behind:
-            self._threads.consume_token_par(behind)
-
-        count, masks = len(entries), self._masks
-        matchers = [(wish.matcher, index) for index, (wish, _) in enumerate(entries)]
-        self._threads.unsafe_compute_mask_ptr(matchers, masks.data_ptr(), masks[0].nbytes, count)
+        count, batch = len(entries), []
+        for index, (wish, _) in enumerate(entries):
+            if wish.masks_aside:
+                self._masks.numpy()[index] = np.frombuffer(wish.take_mask(), np.int32, self._masks.shape[1])
+            else:
+                batch.append((wish, index))
+        if batch:
+            self._compute(batch, count)
         self._places.numpy()[:count] = [entry.place for _, entry in entries]
-        self._apply_masks(step.logits, masks[:count], self._places[:count])
+        self._apply_masks(step.logits, self._masks[:count], self._places[:count])
+
         for wish, _ in entries:
             if wish.matcher.is_error():
                 self._compiler.forget(wish.grammar)
                 step.fail(wish.request, f"the grammar cannot go on: {problem_of(wish.matcher)}")
+            elif wish.masks_aside:
+                wish.request.check_next()
+
+    def _compute(self, batch: list[tuple[Constrained, int]], count: int) -> None:
+        """Each wish's mask goes to its index among the first `count`."""
+        started, masks = monotonic(), self._masks
+        if unseen := [(wish.matcher, token) for wish, _ in batch for token in wish.unseen()]:
+            self._threads.consume_token_par(unseen)
+        matchers = [(wish.matcher, index) for wish, index in batch]
+        self._threads.unsafe_compute_mask_ptr(matchers, masks.data_ptr(), masks[0].nbytes, count)
+        if monotonic() - started > SLOW_BATCH_SECONDS + SECONDS_PER_MASK * len(batch):
+            for wish, _ in batch:
+                wish.masks_aside = SUSPECT_MASKS

@@ -14,7 +14,6 @@ from tandem.weights.source import read_json
 
 COMPILING_THREADS = 4
 CACHED_GRAMMARS, CACHED_BYTES = 128, 16 << 20  # bytes of their text
-# llguidance's own bounds on the work for one mask hold a step up for some 15 ms at worst.
 LIMITS = LLParserLimits(verbose_errors=False)
 
 

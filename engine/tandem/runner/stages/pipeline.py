@@ -28,6 +28,9 @@ class Wishes:
     def ready(self) -> bool:
         return all(wish.ready() for wish in self.by_stage.values())
 
+    def may_draw(self) -> bool:
+        return all(wish.may_draw() for wish in self.by_stage.values())
+
 
 class Route:
     """The stages of one step, in order, each with its entries."""
