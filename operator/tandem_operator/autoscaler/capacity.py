@@ -15,6 +15,7 @@ from tandem_operator.autoscaler.readings import Reading, computed
 HALF_LIFE_SECONDS = 600.0
 # The guess counts as much as measurements in which the size of steps varies by about 5%.
 GUESS_WEIGHT = 0.003
+COMPUTE_BOUND_TOKENS = 256  # on any current GPU, about so many tokens take as long as reading the weights
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,8 @@ def learn(cost: Cost, readings: Sequence[Reading], seconds: float, prompts_only:
         return Cost(0.0, step / prompt if prompt else cost.prompt_token, tuple(moments.ravel().tolist()))
 
     # Steps of one size cannot tell fixed time from work. All of a one-token step is fixed, less of a larger.
-    guess = step / max(streams + prompt, 1.0) ** 0.25
+    tokens = max(streams + prompt, 1.0)
+    guess = step / max(tokens**0.25, tokens / COMPUTE_BOUND_TOKENS)
     left = means[:3, :3] + np.diag([GUESS_WEIGHT, 1e-6 * (1 + means[1, 1]), 1e-6 * (1 + means[2, 2])])
     fixed, _, prompt_token = np.linalg.solve(left, means[:3, 3] + [GUESS_WEIGHT * guess, 0, 0]).tolist()
     return Cost(min(max(fixed, guess / 2), step), max(prompt_token, 0.0), tuple(moments.ravel().tolist()))

@@ -20,14 +20,15 @@ from tandem_operator.autoscaler.sharing import Claim, Flip, fit_budget, flip
 FIRST_START_SECONDS = 60.0  # until a pod has been seen to start
 START_SECONDS = (10.0, 600.0)  # the bounds of what is believed: a pod may have waited days for a node
 # In pod starts. A worker that is given up and then needed again costs one start, paid for and not served.
-HOLD_STARTS = 1.5
+HOLD_STARTS = 1
 IDLE_STARTS = 5
+SLACK = 0.5  # of the margin may be used up before a pool grows, or noise would flap it
 SATURATED = 0.9  # of its time, a prefill pool is busy when routers begin to pass it by
 
 
 @dataclass(frozen=True)
 class PoolMemory:
-    since: float  # from when its demand is known without a gap
+    watched: float = 0.0  # recent seconds in which its demand was known, less those in which it was not
     cost: Cost = field(default_factory=Cost)
     history: tuple[Point, ...] = ()
     needed: tuple[tuple[float, int], ...] = ()  # falling sizes, each with when it was last needed
@@ -36,7 +37,7 @@ class PoolMemory:
 
 @dataclass(frozen=True)
 class Memory:
-    """All that is carried from one decision to the next. Losing it only delays shrinking."""
+    """All that is carried from one decision to the next. Losing it only makes the next ones cautious."""
 
     at: float | None = None
     active_at: float | None = None  # when the service was last not known to be idle
@@ -74,7 +75,7 @@ def decide(
 
     pools: dict[PoolName, PoolMemory] = {}
     for name in goal.pools:
-        pool = memory.pools.get(name) or PoolMemory(now)
+        pool = memory.pools.get(name) or PoolMemory()
         if name != "router":
             pool = replace(pool, cost=learn(pool.cost, views[name].readings, elapsed, name == "prefill"))
         pools[name] = pool
@@ -85,9 +86,14 @@ def decide(
         asleep = now - active_at >= IDLE_STARTS * start or not (size or active)
         least = limits.least if asleep else max(limits.least, 1)
         need = _demand(name, goal, views, pools)
+        news = view.news
         if need is None and idle:
-            need = Demand(0.0, words="the routers have no request")
+            need, news = Demand(0.0, words="the routers have no request"), views["router"].news
+        watched = pools[name].watched + (elapsed if need else -elapsed)
+        pools[name] = replace(pools[name], watched=min(max(watched, 0.0), 2 * HOLD_STARTS * start))
         claim, pools[name] = _claim(need, view, pools[name], size, replace(limits, least=least), start, now)
+        if not news:  # the same samples again may be those of a Prometheus that has stopped scraping
+            claim.wanted, claim.may_give = max(claim.wanted, min(size, limits.most)), False
         if not size and claim.wanted and active:
             claim.words = "a request has come, and the pool has no worker"
         elif size and not claim.wanted:
@@ -124,6 +130,10 @@ class _View:
         return bool(self.ready) and not self.unread
 
     @property
+    def news(self) -> bool:
+        return self.load is not None and self.load.new
+
+    @property
     def size(self) -> int:
         return len(self.readings) + self.unread
 
@@ -157,8 +167,9 @@ def _demand(
         spilled = computed(decode.load) * (prefill.load.rate["busy"] > SATURATED * prefill.size)
     if name == "prefill":
         return demand.of_prefill(load, pools[name].cost, goal, spilled, offered)
-    work = spilled and spilled * pools["prefill"].cost.prompt_token
-    return demand.of_streams(load, pools[name].cost, goal, goal.pools[name], views[name].size, work, offered)
+    return demand.of_streams(
+        load, pools[name].cost, goal, goal.pools[name], views[name].size, spilled, offered
+    )
 
 
 def _claim(
@@ -170,17 +181,21 @@ def _claim(
     if need is None:
         words = "no metrics of it can be read" if view.ready else "none is ready"
         kept = bounded(size)
-        return Claim(size, kept, kept, 0.0, list(view.ready), words), replace(pool, since=now)
+        return Claim(size, kept, kept, 0.0, list(view.ready), words), pool
 
     outlook = look_ahead(pool.history, need.replicas, now, start)
     # Enough to clear the queues within one start. The cap keeps a queue that only grows from buying pods.
     catch_up = min(need.backlog / start, outlook.level / 2)
-    ahead = max(outlook.ahead, outlook.level + catch_up)
+    # A wrong forecast and a random cluster of prompts seldom come together, so their margins do not add up.
+    margin = math.hypot(outlook.margin, need.spare)
+    ahead = max(outlook.forecast + margin, outlook.level + catch_up)
     enough, hold = bounded(ahead), HOLD_STARTS * start
     needed = [(at, count) for at, count in pool.needed if count > enough and now - at < hold]
-    settled = now - pool.since >= hold
+    settled = pool.watched >= hold
     wanted = enough
-    if enough < size:
+    if size < enough and max(ahead - SLACK * margin, outlook.level + catch_up) <= size:
+        wanted = bounded(size)
+    elif enough < size:
         wanted = bounded(min(size, needed[0][1] if needed else enough) if settled else size)
 
     words = f"{need.words}; that needs {outlook.level:.1f} now and up to {ahead:.1f} in {start:.0f} s"
@@ -193,9 +208,9 @@ def _claim(
     if view.coming:
         words += f"; {view.coming} not ready yet"
     rested = pool.took_at is None or now - pool.took_at >= start
-    may_give = view.whole and rested and now - pool.since >= start / 3
+    may_give = view.whole and rested and pool.watched >= start / 3
     claim = Claim(size, wanted, enough, outlook.level, list(view.ready), words, may_give)
-    # The one worker that stays until the service has been idle for long enough is not held beyond that.
+    # Recorded without the bounds, or the last worker of an idle service would be held once more.
     return claim, replace(pool, history=outlook.history, needed=(*needed, (now, math.ceil(ahead))))
 
 
@@ -203,7 +218,7 @@ def _start_seconds(name: PoolName, pods: Sequence[Pod], memory: Memory) -> float
     # Workers of every role are the same program, so a pool with no pod can learn from another.
     timed = [(pod.role, pod.start_seconds) for pod in pods if pod.start_seconds and pod.start_seconds > 0]
     times = [seconds for role, seconds in timed if role == name]
-    if not times and name not in memory.start_seconds:
+    if not times and name != "router":
         times = [seconds for role, seconds in timed if role != "router"]
     if not times:
         return memory.start_seconds.get(name, FIRST_START_SECONDS)

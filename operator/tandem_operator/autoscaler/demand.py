@@ -17,6 +17,8 @@ ROUTER_CORES = 0.6  # a router is one event loop, whose delay grows fast above t
 DEFAULT_TTFT = 1.0
 DEFAULT_SHARE = 0.75  # with no `tpot`: of a step that is work
 LEAST_SHARE = 0.2  # more workers hardly shorten a step that is nearly all fixed time
+STALLS = 0.7  # how much slower than the average stream an unlucky one is, if all work is prompts
+ROOTS = 2.0  # of the square-root rule: about one prompt in forty then finds no free worker
 MOST_OVERLOAD = 8.0
 FEW_REQUESTS = 1.0  # a second; a queue that grows by less than this may do so by chance
 
@@ -24,6 +26,7 @@ FEW_REQUESTS = 1.0  # a second; a queue that grows by less than this may do so b
 @dataclass(frozen=True)
 class Demand:
     replicas: float
+    spare: float = 0.0  # idle ones on top, because prompts arrive at random
     backlog: float = 0.0  # seconds of work in the queues
     words: str = ""
 
@@ -43,33 +46,36 @@ def of_prefill(load: Reading, cost: Cost, goal: Goal, spilled: float, offered: f
     words = f"{tokens:,.0f} prompt tokens/s arrive and {load.level['waiting_tokens']:,.0f} wait"
     if cost.prompt_token:
         words += f"; a worker computes {1 / cost.prompt_token:,.0f}/s"
-    return Demand(work + _spare(work, prompt, goal), load.level["waiting_tokens"] * cost.prompt_token, words)
+    return Demand(work, _spare(work, prompt, goal), load.level["waiting_tokens"] * cost.prompt_token, words)
 
 
 def of_streams(
     load: Reading, cost: Cost, goal: Goal, limits: Limits, workers: int, spilled: float, offered: float
 ) -> Demand:
-    """For decode and mixed workers. `spilled` is the work a second that belongs to the prefill pool."""
+    """For decode and mixed workers. `spilled` prompt tokens a second belong to the prefill pool."""
     rate, level = load.rate, load.level
     if not rate["steps"] or not rate["busy"]:
         return Demand(float(min(level["running"], workers)), words=f"{level['running']:.0f} streams run")
     step = rate["busy"] / rate["steps"]
     fixed = min(cost.fixed, step)
-    done = rate["busy"] - fixed * rate["steps"]
+    done = (step - fixed) * rate["steps"]
     growth = 1 + rate["waiting"] / max(rate["started"], FEW_REQUESTS)
     factor = min(max(growth, 0.5) * offered, MOST_OVERLOAD)
-    work = max(done - spilled, 0.0) * factor
+    work = max(done - spilled * cost.prompt_token, 0.0) * factor
+    prompts = min((computed(load) - spilled) * cost.prompt_token * factor, work)
 
-    # With n workers a step takes fixed / (1 - work / n).
-    share = DEFAULT_SHARE if goal.tpot is None else max(1 - fixed / goal.tpot, LEAST_SHARE)
+    # With n workers a step takes fixed / (1 - work / n). Steps with prompts in them are long, and a stream
+    # may meet more of those than the average one does.
+    share = DEFAULT_SHARE
+    if goal.tpot is not None:
+        allowed = goal.tpot / (1 + STALLS * prompts / work) if work else goal.tpot
+        share = max(1 - fixed / allowed, LEAST_SHARE)
     for_speed = work / share
     # Streams stay, and hold their pages, for longer as steps get slower. So n - work has to hold them.
     pages = workers * level["pages_in_use"] / max(level["pages"], 1)
     held = max(pages, level["running"] / limits.max_running)
     for_room = work + held * factor * fixed / step / FULL
 
-    prompts = min(max(computed(load) * cost.prompt_token - spilled, 0.0), done)
-    for_prompts = work + _spare(prompts * factor, prompts / max(rate["started"], 1e-9), goal)
     words = (
         f"{level['running']:,.0f} streams run and {level['waiting']:,.0f} wait, "
         f"{pages / workers:.0%} of pages are in use, a step takes {step * 1000:.1f} ms"
@@ -81,7 +87,8 @@ def of_streams(
     backlog = level["waiting_tokens"] * cost.prompt_token
     if held > FULL * workers:
         backlog = max(backlog, level["waiting"] * done / max(rate["started"], FEW_REQUESTS))
-    return Demand(max(for_speed, for_room, for_prompts), backlog, words)
+    spare = _spare(prompts, prompts / factor / max(rate["started"], 1e-9), goal)
+    return Demand(max(for_speed, for_room), spare, backlog, words)
 
 
 def _spare(work: float, prompt_seconds: float, goal: Goal) -> float:
@@ -91,4 +98,4 @@ def _spare(work: float, prompt_seconds: float, goal: Goal) -> float:
     cannot wait at all, and need a free worker, which the square-root rule of call centres provides.
     """
     patience = (goal.ttft or DEFAULT_TTFT) / 2
-    return min(-math.log(MISSES) * prompt_seconds / patience, 2.5 * math.sqrt(work))
+    return min(-math.log(MISSES) * prompt_seconds / patience, ROOTS * math.sqrt(work))

@@ -10,10 +10,12 @@ import numpy as np
 
 POINTS_PER_START = 12
 REMEMBERED_STARTS = 15
-COVERED = 0.95  # the share of earlier forecasts that the margin would have been enough for
+COVERED = 0.98  # the share of earlier forecasts that the margin would have been enough for
 LEAST_MARGIN = 1.05
-FIRST_MARGIN = 1.15  # until there are forecasts to judge
-CLEAR_TREND = 2.0  # standard errors
+FIRST_MARGIN = 1.45  # the least while there is no history
+JUMP = 1.0  # times the usual change from one sample to the next
+PEAK = 0.9  # the quantile of past demand that counts as its peak
+CLEAR_TREND = 1.0  # standard errors that are taken off a trend
 
 Point = tuple[float, float, float]  # a time, the demand then, and the forecast made then
 
@@ -21,7 +23,8 @@ Point = tuple[float, float, float]  # a time, the demand then, and the forecast 
 @dataclass(frozen=True)
 class Outlook:
     level: float  # the demand now, without its noise
-    ahead: float  # what to be ready for
+    forecast: float
+    margin: float  # replicas on top of that
     history: tuple[Point, ...]
 
 
@@ -31,23 +34,31 @@ def look_ahead(history: tuple[Point, ...], demand: float, now: float, start: flo
     ages, demands = now - points[:, 0], points[:, 1]
 
     level = float(demands[ages < start / 3].mean())
+    if len(demands) > POINTS_PER_START:  # a jump that stands out from the noise counts at once
+        noise = float(np.abs(np.diff(demands[-4 * POINTS_PER_START :])).mean())
+        level = max(level, demand - JUMP * noise)
     recent = ages < 2 * start
     forecast = level + _trend(-ages[recent], demands[recent]) * start * 7 / 6  # the level is start / 6 old
     points[-1, 2] = forecast
 
     # Each demand against the forecast made one start earlier. Below one worker, ratios mean little.
     judged = ages <= ages[0] - start
-    margin = FIRST_MARGIN
-    if judged.sum() >= min(POINTS_PER_START, len(ages) / 2):
+    margin = LEAST_MARGIN
+    if judged.any():
         made = np.interp(points[judged, 0] - start, points[:, 0], points[:, 2])
         ratios = np.sort(demands[judged] / np.maximum(made, 1.0))
-        margin = float(ratios[int(COVERED * (len(ratios) - 1))])
         # A jump that has happened is no reason to expect another on top of it.
-        margin = max(min(margin, demands.max() / max(forecast, 1e-9)), LEAST_MARGIN)
+        peak = np.sort(demands)[round(PEAK * (len(demands) - 1))]
+        margin = float(min(ratios[int(COVERED * (len(ratios) - 1))], peak / max(forecast, 1e-9)))
+    # A short history says little about what may come, so the least margin starts higher.
+    unknown = 1 - float(ages[0]) / (REMEMBERED_STARTS * start)
+    margin = max(margin, LEAST_MARGIN + (FIRST_MARGIN - LEAST_MARGIN) * unknown)
 
     crowded = len(points) > 1 and ages[-2] < 0.9 * start / POINTS_PER_START
     kept = history[len(history) - len(points) + 1 :]
-    return Outlook(level, forecast * margin, kept if crowded else (*kept, (now, demand, forecast)))
+    return Outlook(
+        level, forecast, level * (margin - 1), kept if crowded else (*kept, (now, demand, forecast))
+    )
 
 
 def _trend(times: np.ndarray, values: np.ndarray) -> float:

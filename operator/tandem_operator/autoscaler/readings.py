@@ -68,6 +68,7 @@ class Pod:
 class Reading:
     level: dict[str, float]  # each metric's value, by its short name
     rate: dict[str, float]  # and its change per second; that of a gauge may be negative
+    new: bool = True  # the last decision did not have it
 
 
 @dataclass(frozen=True)
@@ -105,12 +106,13 @@ def read(
     pods: Sequence[Pod], before: Mapping[str, Seen], now: float
 ) -> tuple[dict[str, Reading], dict[str, Seen]]:
     """The readings by pod id, and what to pass as `before` next time."""
-    seen = {pod.id: latest for pod in pods if (latest := _follow(pod, before.get(pod.id), now))}
-    readings = {
-        name: Reading(latest.level, latest.rate)
-        for name, latest in seen.items()
-        if latest.rate is not None and now - latest.at <= STALE_SECONDS
-    }
+    readings, seen = {}, {}
+    for pod in pods:
+        level, earlier = level_of(pod, now), before.get(pod.id)
+        if latest := _follow(pod, level, earlier, now):
+            seen[pod.id] = latest
+            if level and latest.rate is not None:
+                readings[pod.id] = Reading(latest.level, latest.rate, new=latest is not earlier)
     return readings, seen
 
 
@@ -120,6 +122,7 @@ def total(readings: Sequence[Reading], factor: float = 1.0) -> Reading:
     return Reading(
         {name: factor * sum([reading.level[name] for reading in readings]) for name in names},
         {name: factor * sum([reading.rate[name] for reading in readings]) for name in names},
+        any(reading.new for reading in readings),
     )
 
 
@@ -137,12 +140,11 @@ def level_of(pod: Pod, now: float) -> dict[str, float] | None:
     return level if all(0 <= value < 2**63 for value in level.values()) else None
 
 
-def _follow(pod: Pod, before: Seen | None, now: float) -> Seen | None:
+def _follow(pod: Pod, level: dict[str, float] | None, before: Seen | None, now: float) -> Seen | None:
     counters = ROUTER_COUNTERS if pod.role == "router" else WORKER_COUNTERS
     if pod.role != "router" and pod.state in ("pending", "starting"):
         # Its counters will start from 0, so its very first sample gives rates.
         return Seen(now, dict.fromkeys(WORKER_COUNTERS | WORKER_GAUGES, 0.0)) if _is_new(before) else before
-    level = level_of(pod, now)
     if pod.sample is None or level is None:
         return before
     if before is None or now - before.at > 3 * STALE_SECONDS:

@@ -15,9 +15,10 @@ from tandem_operator.simulator.scenario import Scenario
 from tandem_operator.simulator.timing import PAIR_SECONDS, TOKEN_SECONDS
 from tandem_operator.simulator.worker import Book, Worker
 
-# Under `split: auto`, a decode worker computes a prompt that is this short, or would wait this long.
-SHORT_PROMPT = 128
-BEHIND_SECONDS = 0.75
+# The router's rule under `split: auto`: see `_place_prompts`.
+SHORT_TOKENS = 128
+DETOUR_SECONDS = 0.01
+STALLED_STREAMS = 8
 TOKENS_PER_STREAM = 1024  # waiting prompt tokens that weigh as much as a stream
 
 
@@ -32,9 +33,9 @@ class Fleet:
         self.retired_busy = 0.0
         self._held: list[int] = []  # requests that have no worker
         self._free_at: dict[Worker, float] = {}  # when a prefill worker will have computed its queue
-        auto = scenario.spec.router.split == "auto"
-        self._short = SHORT_PROMPT if auto else 0
-        self._behind = BEHIND_SECONDS if auto and spill else float("inf")
+        self._local_free_at = 0.0  # the same for the decode workers together
+        self._short = SHORT_TOKENS if scenario.spec.router.split == "auto" else 0
+        self._spill = spill and scenario.spec.router.split == "auto"
         self.resize(first, {}, -scenario.start_seconds)
         self._settle(0.0)
 
@@ -87,18 +88,18 @@ class Fleet:
         generators = [worker for worker in ready if worker.role != "prefill"] or ready
         decoders = [worker for worker in generators if worker.role == "decode"]
         prefills = [worker for worker in ready if worker.role == "prefill"] if decoders else []
-        if self._held:
-            arrivals, self._held = self._held + arrivals, []
+        router = self._scenario.spec.router
+        arrivals, self._held = self._held + arrivals, []
+        room = max(router.max_waiting * max(len(ready), 1) - sum([worker.waiting for worker in ready]), 0)
+        # Within a tick, requests also leave the queue. So the bound only counts once it is reached.
+        admitted = arrivals if room and ready else arrivals[:room]
         if not ready:
-            patience = self._scenario.spec.router.worker_wait_seconds
-            self._held = [request for request in arrivals if until - self.book.at[request] <= patience]
-            self.refused += len(arrivals) - len(self._held)
-        elif arrivals:
-            if all(worker.waiting >= worker.engine.rows for worker in generators):
-                self.refused += len(arrivals)
-            else:
-                local = self._place_prompts(arrivals, prefills, now) if prefills else arrivals
-                self._place_streams(local, generators, fetched=False)
+            self._held = [r for r in admitted if until - self.book.at[r] <= router.worker_wait_seconds]
+            admitted = self._held
+        elif admitted:
+            local = self._place_prompts(admitted, prefills, decoders) if prefills else admitted
+            self._place_streams(local, generators, fetched=False)
+        self.refused += len(arrivals) - len(admitted)
 
         for worker in self.workers:
             if worker.role == "prefill":
@@ -113,8 +114,13 @@ class Fleet:
                 worker.advance(until)
         self._settle(until)
 
-    def _place_prompts(self, arrivals: list[int], prefills: list[Worker], now: float) -> list[int]:
-        """Returns the requests whose prompts are left to the worker that generates."""
+    def _place_prompts(
+        self, arrivals: list[int], prefills: list[Worker], decoders: list[Worker]
+    ) -> list[int]:
+        """Returns the requests whose prompts are left to the worker that generates.
+
+        Those are the short ones, and those that would wait for longer than they stall that worker's streams.
+        """
         at, lengths, split = self.book.at, self.book.prompt, self.book.split
         queues = []
         for index, worker in enumerate(prefills):
@@ -124,21 +130,28 @@ class Fleet:
                 (max(counted, self._free_at.get(worker, 0.0)) if worker.prompts else counted, index)
             )
         heapify(queues)
-        local = []
+        # A router sees no wait for the two steps that are in flight. Of a short queue, they hold most.
+        unseen = 2 * prefills[0].engine.step_tokens * TOKEN_SECONDS
+        stalled = 1 + min(min(len(worker.streams) for worker in decoders), STALLED_STREAMS)
+        local, local_free_at, spill = [], self._local_free_at, self._spill
         for request in arrivals:
             length, arrived = lengths[request], at[request]
             free_at, index = queues[0]
-            worker = prefills[index]
-            if length < self._short or free_at - arrived > self._behind:
+            worker, wait, compute = prefills[index], free_at - arrived, length * TOKEN_SECONDS
+            behind = spill and wait > compute * stalled
+            if behind:
+                local_wait = max(local_free_at - arrived - unseen, 0.0)
+                behind = max(wait / 4, wait - unseen) + DETOUR_SECONDS > local_wait + compute * stalled
+            if behind or length < self._short:
                 local.append(request)
-            elif len(worker.prompts) >= worker.engine.rows and free_at > now:
-                self.refused += 1
+                local_free_at = max(local_free_at, arrived) + compute / len(decoders)
             else:
                 begins = free_at if free_at > arrived else arrived
                 heapreplace(queues, (begins + length * (TOKEN_SECONDS + length / 2 * PAIR_SECONDS), index))
                 worker.prompts.append(request)
                 worker.waiting_tokens += length
                 split[request] = True
+        self._local_free_at = local_free_at
         self._free_at = {prefills[index]: free_at for free_at, index in queues}
         return local
 

@@ -2,7 +2,7 @@
 
 It replays the trace at several sizes, to learn how many requests each pool misses in each window of time at
 each size. Dynamic programming then gives the cheapest schedule for a price of a miss, and the price is set to
-spend just the misses allowed. Each schedule is replayed, and only a replay's result counts.
+spend just the misses allowed. Each schedule is replayed, and only a replay's result counts. It flips no role.
 """
 
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ from tandem_operator.simulator.scenario import Scenario
 
 WINDOW_SECONDS = 2 * INTERVAL_SECONDS
 EXPLORATIONS = 6
-REFINEMENTS = 5
+REFINEMENTS = 6
 
 Schedule = dict[Role, np.ndarray]  # ready workers, in each window
 
@@ -50,32 +50,37 @@ def search(scenario: Scenario, first: Sizes) -> Run:
     pools = {role: _Pool(scenario, role, first[role], work) for role, work in _work(scenario).items()}
     runs = []
 
-    def attempt(schedule: Schedule, spill: bool = True) -> Run:
+    def attempt(schedule: Schedule, spill: bool = True, probed: Role | None = None) -> Run:
         run = replay(scenario, first, _Scheduled(schedule, scenario.start_seconds), spill)
-        for role, missed in run.blame().items():
+        for role, missed in ({probed: run.missed} if probed else run.blame()).items():
             pools[role].record(run.ready[role], missed)
         return run
 
-    # Upward from the least that the work allows. Each pool is left to itself, so misses show which was short.
-    schedule = {role: pool.floor for role, pool in pools.items()}
-    for number in range(EXPLORATIONS):
-        attempt(schedule, spill=False)
-        grown = {role: pool.grown(schedule[role], number) for role, pool in pools.items()}
-        if all(np.array_equal(grown[role], schedule[role]) for role in pools):
-            break
-        schedule = grown
+    def refine(tries: int) -> Schedule:
+        allowed = (1 - TARGET) * scenario.servable.sum()
+        budget = 0.95 * allowed
+        for _ in range(tries):
+            runs.append(run := attempt(schedule := _cheapest(pools, budget)))
+            missed = run.missed.sum()
+            if 0.85 * allowed <= missed <= allowed:
+                break
+            budget *= 0.85 if missed > allowed else min(0.95 * allowed / max(missed, 1), 2)
+        return schedule
 
-    allowed = (1 - TARGET) * scenario.servable.sum()
-    budget = 0.9 * allowed
-    for number in range(REFINEMENTS):
-        runs.append(run := attempt(_cheapest(pools, budget)))
-        missed = run.missed.sum()
-        if 0.85 * allowed <= missed <= allowed:
+    # Upward from the least that the work allows. Each pool is left to itself, so misses show which was short.
+    ample = {role: pool.floor for role, pool in pools.items()}
+    for number in range(EXPLORATIONS):
+        attempt(ample, spill=False)
+        before, ample = ample, {role: pool.grown(ample[role], number) for role, pool in pools.items()}
+        if all(np.array_equal(before[role], ample[role]) for role in pools):
             break
-        # Aim lower with each failure, so that the search ends on the right side.
-        budget *= 0.8 ** (number + 1) if missed > allowed else min(0.95 * allowed / max(missed, 1), 2)
+    schedule = refine(REFINEMENTS // 2)
+    # Then downward, one pool at a time, since what the other has to spare may make up for it.
+    for role, pool in pools.items():
+        attempt(schedule | {role: pool.shrunk(schedule[role])}, probed=role)
+    refine(REFINEMENTS)
     if all(run.attainment < TARGET for run in runs):
-        runs.append(attempt({role: pool.grown(schedule[role], EXPLORATIONS) for role, pool in pools.items()}))
+        runs.append(attempt(ample))
     return best(runs)
 
 
@@ -99,9 +104,10 @@ class _Pool:
         self._windows = _windows(scenario, role)
         self._requests = np.bincount(self._windows, scenario.servable, len(work))
         self._seen: list[dict[int, float]] = [{} for _ in work]
-        self._last = np.zeros(len(work))
+        self._last: np.ndarray = np.zeros(len(work))
         self.floor = np.clip(np.ceil(work), limits.least, limits.most).astype(int)
-        self.floor[: self._opening] = first
+        self._least = np.clip(np.ceil(0.9 * work), limits.least, limits.most).astype(int)
+        self.floor[: self._opening] = self._least[: self._opening] = first
 
     def record(self, ready: np.ndarray, missed: np.ndarray) -> None:
         self._last = np.bincount(self._windows, missed, len(self._seen))
@@ -115,6 +121,9 @@ class _Pool:
         short[:-1] |= short[1:]
         short[: self._opening] = False
         return np.minimum(sizes + short * (1 + sizes * (number + 1) // 16), self._most)
+
+    def shrunk(self, sizes: np.ndarray) -> np.ndarray:
+        return np.maximum(sizes - 1 - sizes // 16, np.minimum(self._least, sizes))
 
     def misses(self) -> np.ndarray:
         """[window, size]. Below the sizes that were tried, all is taken to be lost."""
@@ -162,8 +171,8 @@ def _cheapest(pools: dict[Role, _Pool], budget: float) -> Schedule:
 def _windows(scenario: Scenario, role: Role) -> np.ndarray:
     """The window in which each request weighs most on a pool: a stream's is that of its middle."""
     requests = scenario.requests
-    at = requests.at if role == scenario.prompt_role else requests.at + requests.output * scenario.tpot / 3
-    return (np.minimum(at, requests.at[-1]) / WINDOW_SECONDS).astype(int)
+    middle = requests.at + (role != scenario.prompt_role) * requests.output * scenario.tpot / 3
+    return (np.where(middle < requests.at[-1], middle, requests.at) / WINDOW_SECONDS).astype(int)
 
 
 def _work(scenario: Scenario) -> dict[Role, np.ndarray]:

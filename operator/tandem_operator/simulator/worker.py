@@ -116,7 +116,8 @@ class Worker:
         streams = len(self.streams)
         budget = engine.step_tokens - streams
         rows, room = engine.rows - streams, engine.cache_tokens - self._claimed
-        pairs, done, ended = 0.0, self._head_done, []
+        pairs, done = 0.0, self._head_done
+        ended: list[int] = []
         while prompts and budget > 0 and rows > 0 and at[request := prompts[0]] <= arrived_by:
             length = lengths[request]
             if ended and length > room:

@@ -1,0 +1,59 @@
+"""The table of docs/autoscaling.md: each policy on public traces and on made-up traffic, all simulated.
+
+    python benchmarks/autoscaling.py --azure AzureLLMInferenceTrace_conv.csv \\
+        --mooncake synthetic_trace.jsonl --plot docs/autoscaling.png
+"""
+
+import argparse
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+from traffic import SHAPES, traffic
+
+from tandem.config.service import ServiceSpec
+from tandem.protocol.trace import read_trace
+from tandem_operator.simulator import report, timing
+from tandem_operator.simulator.contest import Contest
+from tandem_operator.simulator.policies import Forecast, tuned
+from tandem_operator.simulator.scenario import Requests, Scenario
+
+PLOTTED = "Azure x20"
+COLUMNS = ("Traffic", "Lower bound", "`oracle`", "`tandem`", "`hpa`", "`forecast`", "`forecast`, tuned")
+
+
+def scenarios(args: argparse.Namespace) -> Iterator[tuple[str, Scenario]]:
+    azure = Requests.of(read_trace(args.azure)).scaled(20)
+    yield PLOTTED, Scenario(azure)
+    for name in SHAPES:
+        yield name.capitalize(), Scenario(traffic(name, args.seed))
+    yield "Mooncake x4", Scenario(Requests.of(read_trace(args.mooncake)).scaled(4))
+    yield "Azure x20, one mixed pool", Scenario(azure, ServiceSpec(model=timing.MODEL))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--azure", type=Path, required=True)
+    parser.add_argument("--mooncake", type=Path, required=True)
+    parser.add_argument("--seed", type=int, default=2, help="Of the made-up traffic.")
+    parser.add_argument("--plot", type=Path, help=f"Draw the policies on {PLOTTED}.")
+    args = parser.parse_args()
+
+    print(f"| {' | '.join(COLUMNS)} |\n{'|---' * len(COLUMNS)}|")
+    for name, scenario in scenarios(args):
+        contest = Contest(scenario)
+        oracle, bounds = contest.oracle, dict.fromkeys(scenario.roles, (0.2, 1.0))
+        hindsight = tuned(scenario, contest.first, partial(Forecast, scenario), bounds, rounds=5)
+        cells = [name, f"{scenario.lower_bound:.2f} h", f"{oracle.attainment:.1%}, {oracle.gpu_hours:.2f} h"]
+        for run in (contest.tandem, contest.hpa, contest.forecast, hindsight):
+            cells.append(f"{run.attainment:.1%}, {run.gpu_hours / oracle.gpu_hours:.2f}x")
+        print(f"| {' | '.join(cells)} |", flush=True)
+        if args.plot and name == PLOTTED:
+            policies = ("hpa", "forecast", "oracle", "tandem")
+            report.plot(args.plot, name, {policy: getattr(contest, policy) for policy in policies})
+
+
+if __name__ == "__main__":
+    main()
