@@ -146,6 +146,14 @@ def test_a_real_reranker():
     assert found.argmax() == 2 and engine.capacity.abilities.activation == "none"
 
 
+def test_the_context_is_the_tokenizers_where_the_embedder_names_none(tmp_path):
+    save(tmp_path, AutoModel, "bert")
+    (tmp_path / "sentence_bert_config.json").write_text("{}")
+    (tmp_path / "tokenizer_config.json").write_text('{"model_max_length": 48}')
+    assert Runners(tmp_path, "cpu").loaded.context == 48
+    assert Runners(tmp_path, "cpu", max_model_len=CONTEXT).loaded.context == CONTEXT
+
+
 def test_what_it_cannot_do_is_refused(tmp_path):
     save(tmp_path, AutoModel, "bert")
     engine = Engine(Runners(tmp_path, "cpu")())

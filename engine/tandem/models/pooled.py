@@ -95,9 +95,13 @@ class PooledMaker(NamedTuple):
         )
 
     def trained_context(self) -> int | None:
-        """The length at which sentence-transformers cuts a text."""
-        file = self.folder / "sentence_bert_config.json"
-        length = read_json(file).get("max_seq_length") if file.is_file() else None
+        """The length at which sentence-transformers cuts a text. Newer ones keep it in the tokenizer."""
+        own, tokenizer = self.folder / "sentence_bert_config.json", self.folder / "tokenizer_config.json"
+        if not own.is_file():
+            return None
+        length = read_json(own).get("max_seq_length")
+        if length is None and tokenizer.is_file():
+            length = read_json(tokenizer).get("model_max_length")
         return length if isinstance(length, int) and length >= 2 else None
 
 
