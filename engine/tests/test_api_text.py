@@ -10,8 +10,10 @@ from hypothesis import strategies as st
 from tokenizers import decoders, models, pre_tokenizers, processors
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
+from tandem.api.defaults import sampling_defaults
 from tandem.api.detokenizer import detokenizers
 from tandem.api.errors import ApiError
+from tandem.api.offsets import Offsets, offsets_in
 from tandem.api.schema.base import validate
 from tandem.api.schema.chat import ChatRequest
 from tandem.api.stops import Stops
@@ -179,6 +181,71 @@ def test_a_template_that_fails_is_a_bad_request(tmp_path, template, complaint):
     with pytest.raises(ApiError, match=complaint) as error:
         render(Tokenizer(save(tmp_path, template)), {"role": "user", "content": "a"})
     assert error.value.status == 400
+
+
+def test_a_custom_template_is_text_or_a_file_and_is_checked_at_the_start(tmp_path):
+    tokenizer, template = (
+        Tokenizer(save(tmp_path, None)),
+        "{% for m in messages %}\n<{{ m.content }}>\n{% endfor %}",
+    )
+    (tmp_path / "mine.jinja").write_bytes(template.replace("\n", "\r\n").encode("utf-8-sig"))
+    for given_as in (template, str(tmp_path / "mine.jinja")):
+        assert (
+            render(tokenizer, {"role": "user", "content": None}, settings={"chat_template": given_as})
+            == "<>\n"
+        )
+    for broken, complaint in [
+        ("\n{% for m in messages %}{{ m. }}", "line 2"),
+        ("missing.jinja", "cannot read"),
+    ]:
+        with pytest.raises(SetupError, match=complaint):
+            Template(tokenizer, RouterSettings(chat_template=broken))
+
+
+def test_tools_and_calls_reach_the_prompt_whatever_the_template_reads(tmp_path):
+    call = {"id": "a", "function": {"name": "now", "arguments": '{"zone": "UTC"}'}}
+    asked = [
+        {"role": "user", "content": "Time?"},
+        {"role": "assistant", "content": None, "tool_calls": [call]},
+    ]
+    tools = [{"type": "function", "function": {"name": "now", "description": "The time"}}]
+    plain = "{% for m in messages %}{{ m.role + ': ' + m.content }} {% endfor %}"
+    text = render(Tokenizer(save(tmp_path, plain)), *asked, tools=tools)
+    assert text.startswith("system: ") and json.dumps(tools[0]["function"]) in text
+    assert 'assistant: <tool_call>\n{"name": "now", "arguments": {"zone": "UTC"}}\n</tool_call>' in text
+    as_text = "{% for m in messages if m['content'] is none %}"
+    as_text += "{{ '=' + m.tool_calls[0].function.arguments }}{% endfor %}"
+    assert render(Tokenizer(save(tmp_path, as_text)), *asked) == '={"zone": "UTC"}'
+
+
+@pytest.mark.parametrize("kind", ["byte level", "sentencepiece"])
+def test_tokens_bytes_and_offsets_lie_where_their_text_does(kind, tmp_path):
+    PreTrainedTokenizerFast(tokenizer_object=vocabulary(kind)[0]).save_pretrained(tmp_path)
+    tokenizer = Tokenizer(tmp_path)
+
+    @settings(seeded, max_examples=100)
+    @given(TEXTS)
+    def check(text):
+        tokens = tokenizer.encode("a" + text, True, 1000)
+        offsets, whole = Offsets(tokenizer, (), tokenizer.drops_space), ("a" + text).encode()
+        parts = [b"" if t in tokenizer.special_tokens else tokenizer.token_bytes(t) for t in tokens]
+        assert b"".join(parts).removeprefix(b" ") == whole
+        for token in tokens:
+            offsets.push(token)
+        before = (b"".join(parts[:at]).removeprefix(b" ") for at in range(len(tokens)))
+        expected = [len(data.decode(errors="ignore")) for data in before]
+        assert offsets.starts == offsets_in("a" + text, tokens, tokenizer) == expected
+
+    check()
+
+
+def test_a_models_sampling_defaults_are_checked_at_the_start(tmp_path):
+    assert sampling_defaults(tmp_path) == {}
+    (tmp_path / "generation_config.json").write_text('{"top_p": 0.8, "max_new_tokens": 9, "do_sample": true}')
+    assert sampling_defaults(tmp_path) == {"top_p": 0.8, "max_tokens": 9}
+    (tmp_path / "generation_config.json").write_text('{"top_p": 8}')
+    with pytest.raises(SetupError, match=r"top_p.*--sampling-defaults"):
+        sampling_defaults(tmp_path)
 
 
 def test_end_tokens_come_from_both_configs_and_the_tokenizer(tmp_path):

@@ -54,6 +54,7 @@ class Preparer:
         self.choices: list[Choice] = []
         self.grammars: list[Grammar] = []  # still to be checked
         self._prompt_logprobs = 0
+        self._request: Generation | None = None
 
     def tokens(self, prompt: str | list[Any], add_special_tokens: bool) -> list[Any] | None:
         """None if the prompt is far too long."""
@@ -63,32 +64,48 @@ class Preparer:
 
     def add(self, request: Generation, ids: list[Any] | None, wishes: Wishes) -> None:
         """Add the `n` choices of one prompt."""
-        tokenizer, limits = self._tokenizer, self.limits
+        limits = self.limits
         if request.best_of not in (None, request.n):
             raise unsupported("`best_of` is not supported unless it equals `n`: leave it out", "best_of")
         if len(self.choices) + request.n > MAX_STREAMS:
             raise ApiError(f"prompts times `n` is over the limit of {MAX_STREAMS} in one request", "n")
         max_tokens = self._max_tokens(request, ids, wishes)
         assert ids
-        if any(token >= limits.vocab_size for token in request.stop_token_ids):
-            raise bad_ids("stop_token_ids", limits)
+        if request is not self._request:
+            self._take_settings(request)
         prompt, sampling = packed(ids, wishes.param, limits), self._sampling(request)
-        stop_tokens = frozenset(request.stop_token_ids).union(
-            () if request.ignore_eos else tokenizer.end_tokens
-        )
         options = self._options(request, len(ids), max_tokens, wishes)
         for number in range(request.n):
             stream = Stream(
                 prompt=prompt,
                 max_tokens=max_tokens,
                 sampling=replace(sampling, choice=number) if number else sampling,
-                stop_tokens=stop_tokens,
+                stop_tokens=self._stop_tokens,
                 token_at=self._arrived,
                 results=Results(options) if options else None,
                 priority=request.priority,
                 cache_salt=request.cache_salt,
             )
             self.choices.append(self._choice(request, stream, ids if wishes.continues_text else (), wishes))
+
+    def _take_settings(self, request: Generation) -> None:
+        """Build what may be large once, for all the prompts that share it."""
+        if any(token >= self.limits.vocab_size for token in request.stop_token_ids):
+            raise bad_ids("stop_token_ids", self.limits)
+        end_tokens = () if request.ignore_eos else self._tokenizer.end_tokens
+        asked: dict[str, Any] = {}
+        if request.logit_bias:
+            asked["logit_bias"] = bias = {int(token): value for token, value in request.logit_bias.items()}
+            if min(bias) < 0 or max(bias) >= self.limits.vocab_size:
+                raise bad_ids("logit_bias", self.limits)
+        if request.min_tokens:
+            asked["min_tokens"] = request.min_tokens
+        if request.logits_processors:
+            asked["processors"] = tuple(
+                self._processor(one.name, one.arguments) for one in request.logits_processors
+            )
+        self._request, self._steering = request, asked
+        self._stop_tokens = frozenset(request.stop_token_ids).union(end_tokens)
 
     def _choice(self, request: Generation, stream: Stream, before: Sequence[int], wishes: Wishes) -> Choice:
         tokenizer, syntax = self._tokenizer, wishes.syntax
@@ -148,7 +165,7 @@ class Preparer:
     def _options(
         self, request: Generation, prompt_len: int, max_tokens: int, wishes: Wishes
     ) -> Options | None:
-        asked: dict[str, Any] = dict(wishes.rows)
+        asked: dict[str, Any] = self._steering | wishes.rows
         if request.prompt_logprobs is not None:
             asked["prompt_logprobs"] = max(request.prompt_logprobs, asked.get("prompt_logprobs", 0))
         if "prompt_logprobs" in asked:
@@ -159,16 +176,6 @@ class Preparer:
                 raise ApiError(
                     f"the prompt's logprobs are over {limit}: ask for fewer top ones", wishes.param
                 )
-        if request.logit_bias:
-            asked["logit_bias"] = bias = {int(token): value for token, value in request.logit_bias.items()}
-            if min(bias) < 0 or max(bias) >= self.limits.vocab_size:
-                raise bad_ids("logit_bias", self.limits)
-        if request.min_tokens:
-            asked["min_tokens"] = request.min_tokens
-        if request.logits_processors:
-            asked["processors"] = tuple(
-                self._processor(one.name, one.arguments) for one in request.logits_processors
-            )
         if wishes.grammar:
             asked["grammar"] = wishes.grammar.text
             if wishes.grammar not in self.grammars[-1:]:

@@ -30,7 +30,7 @@ class Session:
     linear: bool  # a turn that names no parent continues the last one
     used_at: float = field(default_factory=monotonic)
     turns: dict[str, Turn] = field(default_factory=dict)  # oldest first
-    last: str | None = None
+    last: tuple[str, Stream] | None = None
 
 
 class Sessions:
@@ -74,7 +74,8 @@ class Sessions:
                     gone.add(name)
                     self._forget(session, name)
         self._forget(session, rid)
-        session.turns[rid], session.last = Turn(stream.prompt, stream.output, parent), rid
+        session.turns[rid] = Turn(stream.prompt, stream.output, parent)
+        session.last = (rid, stream) if session.linear else None
         self._sizes[session, rid] = size = stream.prompt_len + stream.max_tokens
         self._tokens += size
         while self._tokens > MAX_TOKENS or len(self._sizes) > MAX_TURNS:
@@ -97,4 +98,9 @@ def _expired(session: Session) -> bool:
 
 
 def _parent(session: Session, params: SessionParams) -> str | None:
-    return params.rid or (session.last if session.linear and not params.replace else None)
+    if params.rid or params.replace or not session.last:
+        return params.rid
+    rid, stream = session.last
+    # A turn that was answered with an error comes again, and must not follow itself.
+    failed = stream.outcome in ("invalid", "unavailable", "overloaded")
+    return session.turns[rid].parent if failed and rid in session.turns else rid

@@ -18,11 +18,13 @@ from tandem.api.errors import CLIENT_LEFT, ApiError, overloaded, unavailable
 from tandem.api.guards.exchange import Exchange
 from tandem.api.server import transport_of
 from tandem.api.shapes.base import Shape
+from tandem.protocol.options import Options
 from tandem.router.dispatcher import Dispatcher
 from tandem.router.stream import Stream
 
-# Of one request at a time. The rest wait here, so that one batch cannot fill the workers' queues.
+# Of one request at a time. The rest wait here, so that one batch cannot fill the workers' queues or links.
 OPEN_STREAMS = 256
+OPEN_BYTES = 16 << 20
 EVENT_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -36,6 +38,7 @@ class Answer(Response):
         self._dispatcher, self._exchange, self._shape, self._streamed = dispatcher, exchange, shape, streamed
         self._choices = shape.choices
         self._started = self._ended = 0
+        self._at_once = _at_once(self._choices) if len(self._choices) > 1 else 1
         self._due: dict[Choice, None] = {}  # those that have news for the task
         self._progress = asyncio.Event()
         self._error: ApiError | None = None
@@ -69,7 +72,7 @@ class Answer(Response):
                 del choice.changed  # they point at each other, and the collector seldom runs
 
     def _start_more(self) -> None:
-        while not self._error and self._started < min(len(self._choices), self._ended + OPEN_STREAMS):
+        while not self._error and self._started < min(len(self._choices), self._ended + self._at_once):
             choice, stays = self._choices[self._started], self._exchange.stays
             choice.streamed, choice.changed = self._streamed, self._changed
             self._started += 1
@@ -145,6 +148,17 @@ class Answer(Response):
         self._abort()
         events += shape.failure(self._error) if self._error else shape.closing()
         await send({"type": "http.response.body", "body": events})
+
+
+def _at_once(choices: list[Choice]) -> int:
+    """A worker is sent the prompt and the options again for each choice."""
+
+    def size(stream: Stream) -> int:
+        options = stream.results.options if stream.results else Options()
+        texts = [options.grammar or "", *(processor.arguments for processor in options.processors)]
+        return len(stream.prompt) + 16 * len(options.logit_bias) + sum(map(len, texts))
+
+    return min(OPEN_STREAMS, 1 + OPEN_BYTES // max(size(choice.stream) for choice in choices))
 
 
 def _client_left() -> ApiError:

@@ -6,6 +6,7 @@ before the text would, and a character's bytes never come after the character.
 
 import asyncio
 from bisect import bisect_left, bisect_right
+from collections.abc import Callable
 
 from tandem.api.answer.choice import Choice, Delta, Events
 from tandem.api.detokenizer import Detokenizer
@@ -33,6 +34,7 @@ class RichChoice(Choice):
         self._pieces: list[Piece] = []
         self._chars = 0  # of the text that has passed the stop strings
         self._told = 0  # tokens
+        self._event_of: Callable[[Choice, Delta], bytes] | None = None
 
     def read(self, token: int, hold: bool) -> bool:
         text, stops = self._detokenizer.push(token), self.stops
@@ -51,6 +53,10 @@ class RichChoice(Choice):
     def attach(self, events: Events) -> None:
         self._transport, self._event_of = events.transport, events.of_delta
 
+    def ended(self) -> None:
+        self._event_of = None  # its shape points back at this, and the collector seldom runs
+        super().ended()
+
     def take(self) -> Delta:
         if self._finish_reason():
             self._add(self._held_text(), last=True)
@@ -63,7 +69,7 @@ class RichChoice(Choice):
 
     def _write(self, transport: asyncio.Transport) -> None:
         delta = self.take()
-        if (delta.pieces or delta.tokens) and (event := self._event_of(self, delta)):
+        if self._event_of and any(delta) and (event := self._event_of(self, delta)):
             transport.write(b"%x\r\n%b\r\n" % (len(event), event))
 
     def _add(self, text: str, last: bool = False) -> None:

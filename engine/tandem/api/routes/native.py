@@ -54,18 +54,20 @@ def _prepare(
     if len(each) != len(prompts):
         raise ApiError("a list in `sampling_params` needs one entry for each prompt", "sampling_params")
     outside = {"priority": request.priority, "cache_salt": request.cache_salt}
-    grammars = {
-        id(params): params for params in each
-    }  # a batch that shares its settings shares their grammar
-    built = {key: output_grammar(params, served.tokenizer) for key, params in grammars.items()}
+    earlier = None
     for prompt, params in zip(prompts, each, strict=True):
-        if misplaced := params.OUTSIDE & params.model_fields_set:
-            raise unsupported(f"`{min(misplaced)}` is not supported in `sampling_params`", "sampling_params")
+        if params is not earlier:
+            if misplaced := params.OUTSIDE & params.model_fields_set:
+                raise unsupported(
+                    f"`{min(misplaced)}` is not supported in `sampling_params`", "sampling_params"
+                )
+            earlier, settings = params, params.model_copy(update=outside)
+            grammar = output_grammar(params, served.tokenizer)
         ids = preparer.tokens(prompt, add_special_tokens=not context)
         ids = context + ids if ids and context else ids
         wishes = Wishes(param, DEFAULT_TOKENS, continues_text=True, scores_prompt=True, reports_tokens=True)
-        wishes.rows, wishes.grammar = _rows(request, len(ids) if ids else None), built[id(params)]
-        preparer.add(params.model_copy(update=outside), ids, wishes)
+        wishes.rows, wishes.grammar = _rows(request, len(ids) if ids else None), grammar
+        preparer.add(settings, ids, wishes)
     if request.return_hidden_states:
         positions = sum(choice.stream.prompt_len + choice.stream.max_tokens for choice in preparer.choices)
         if positions * served.hidden_size > MAX_HIDDEN_VALUES:

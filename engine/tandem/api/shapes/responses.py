@@ -82,12 +82,12 @@ class ResponsesShape(Shape):
         self._response |= {"status": "failed", "error": {"code": "server_error", "message": str(error)}}
         return self.closing()
 
-    def _event(self, name: str, **fields: Any) -> bytes:
+    def _event(self, name: str, /, **fields: Any) -> bytes:
         body = {"type": f"response.{name}", "sequence_number": self._sequence, **fields}
         self._sequence += 1
         return b"event: response.%b\ndata: %b\n\n" % (name.encode(), encode(body))
 
-    def _item_event(self, name: str, **fields: Any) -> bytes:
+    def _item_event(self, name: str, /, **fields: Any) -> bytes:
         assert self._item
         place = {"item_id": self._item["id"], "output_index": len(self._output) - 1}
         return self._event(
@@ -113,9 +113,10 @@ class ResponsesShape(Shape):
         item: dict[str, Any] = {"id": new_id(KINDS[item_type][0]), "type": item_type, "status": "in_progress"}
         if item_type == "function_call":
             item |= {"call_id": call_id(), "name": name, "arguments": ""}
+        elif item_type == "message":
+            item |= {"role": "assistant", "content": []}
         else:
-            item["content"] = []
-            item |= {"role": "assistant"} if item_type == "message" else {"summary": []}
+            item |= {"summary": [], "content": []}
         self._item, self._texts = item, []
         self._output.append(item)
         events = self._event("output_item.added", output_index=len(self._output) - 1, item=item)
