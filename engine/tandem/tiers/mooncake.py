@@ -4,7 +4,9 @@ Mooncake never sees the device cache, only slots. Nothing cancels a transfer, so
 out is never used again, and never freed.
 """
 
+import logging
 import os
+import re
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,13 +21,15 @@ from tandem.config.errors import SetupError
 from tandem.tiers.peer_messages import PEER_SECONDS
 from tandem.tiers.staging import Slot
 
+log = logging.getLogger(__name__)
+
 # (slots in each direction, bytes a slot). On a GPU every wait can cost a time slice, so batches are large.
 GPU_SLOTS = (4, 64 << 20)
 CPU_SLOTS = (2, 8 << 20)
 MAX_ABANDONED_SLOTS = 6
 ATTEMPTS = 2  # the first may find that a pooled connection was closed while it was idle
-# Logged as an error by every start that works, before the engine has described itself.
-FALSE_ALARM = b"Local segment descriptor not found"
+# Logged by every start that works: the first before the engine has described itself.
+FALSE_ALARMS = re.compile(rb"Local segment descriptor not found|Logging before InitGoogleLogging")
 _stderr_lock = threading.Lock()
 
 
@@ -68,6 +72,18 @@ class Mooncake:
                     self._failure = error
             if self._failure:
                 raise SetupError(str(self._failure))
+
+    def start_soon(self) -> None:
+        """Start in the background, so that the first transfer, perhaps of a stream, need not wait for it."""
+
+        def start() -> None:
+            try:
+                self.start()
+            except SetupError as error:
+                log.warning("no pages can move between workers: %s", error)
+
+        if not self.segment:
+            threading.Thread(target=start, name="mooncake", daemon=True).start()
 
     def read(self, segment: str, address: int, pages: int) -> Slot:
         """Read pages from a peer's slot into one of ours, to be given to `recycle`. One call a lane."""
@@ -114,9 +130,9 @@ class Mooncake:
                 f"moving pages between workers needs Mooncake, which does not load ({error}): install "
                 "tandem-serve[cpu] or tandem-serve[gpu], and the system packages libibverbs1 and libnuma1"
             ) from None
-        self._engine = TransferEngine()
         protocol = "nvlink_intra" if self.transport == "ipc" else self.transport
-        with _without_line(FALSE_ALARM):
+        with _without_false_alarms():
+            self._engine = TransferEngine()
             failed = self._engine.initialize(self._host, "P2PHANDSHAKE", protocol, "")
         if failed:
             raise SetupError(
@@ -136,8 +152,8 @@ class Mooncake:
 
 
 @contextmanager
-def _without_line(text: bytes) -> Iterator[None]:
-    """Hold back what the process writes to stderr, native code too, and pass on the lines without `text`."""
+def _without_false_alarms() -> Iterator[None]:
+    """Hold back what the process writes to stderr, native code too, and pass on the other lines."""
     with _stderr_lock, open(os.memfd_create("stderr"), "w+b") as held, open(os.dup(2), "wb") as stderr:
         os.dup2(held.fileno(), 2)
         try:
@@ -145,7 +161,7 @@ def _without_line(text: bytes) -> Iterator[None]:
         finally:
             os.dup2(stderr.fileno(), 2)
             held.seek(0)
-            stderr.writelines(line for line in held if text not in line)
+            stderr.writelines(line for line in held if not FALSE_ALARMS.search(line))
 
 
 def _has_rdma() -> bool:

@@ -82,7 +82,7 @@ def _load_and_serve(worker: "Worker", args: argparse.Namespace, settings: Engine
     gc.enable()
     runner = load_runner(args.model, settings, progress)
     mooncake = Mooncake(runner.pages, args.transport, args.advertise or _own_address(args.host))
-    if args.role != "mixed":  # a mixed worker starts it if it is ever asked to move pages
+    if args.role != "mixed":  # a mixed worker starts it once it has peers
         progress(f"starting Mooncake on {mooncake.transport}")
         mooncake.start()
     host = None if runner.capacity.abilities.encoder else open_tiers(runner.pages, settings)  # no KV to keep

@@ -89,7 +89,7 @@ class Loop:
         self.announce: Callable[[], None] = lambda: None  # sends every router a new `Status`
         self.paused = False  # no step is launched, and requests queue up
         self.draining = False
-        self._links = links
+        self._links, self._mooncake = links, mooncake
         self._turned_at = monotonic()
         self._quiet_since: float | None = None
 
@@ -183,6 +183,7 @@ class Loop:
             self.commands.start(link.connection, message)
         elif isinstance(message, Watch):
             self.watchers.add(link.connection)
+            self._mooncake.start_soon()  # a router asks only when there are peers
         else:
             link.dismissed = True
 
