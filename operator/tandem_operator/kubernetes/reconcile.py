@@ -88,13 +88,16 @@ class Reconciler:
         if advice and (advice.generation, advice.before) == (service["metadata"]["generation"], target.sizes):
             observed = self._flip(advice, observed)
             target, decided = replace(target, sizes=advice.after), advice.reasons
-            events += [Event("RoleChanged" if advice.flips else "Scaled", reason) for reason in decided]
 
         problem = find_problem(observed)
         no_key = self._give_key(service, problem)
         done, refusal = self._carry_out(changes(target, observed, drain_cost), observed)
+        flipped = bool(advice and advice.flips)
         if done:
             events += undone_edits(spec, observed)
+        elif not flipped:  # the write was refused or has to wait, and the same advice will come again
+            decided = []
+        events += [Event("RoleChanged" if flipped else "Scaled", reason) for reason in decided]
         for change in done:
             if change.reason == MAKING_ROOM:
                 target = target.noting(room_made_at=timestamp(observed.now))
