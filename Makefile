@@ -9,13 +9,15 @@ BIN := .venv/bin
 # The release that the CPU tests run on. A range would fetch the newest, with gigabytes of CUDA libraries.
 CPU_TORCH := torch==2.13.0
 
-.PHONY: help serve test lint e2e generate libraries
+.PHONY: help serve test lint e2e soak clients generate libraries
 .NOTPARALLEL:
 
 help:
 	@echo 'make serve     serve a small chat model (MODEL, PORT, DEVICE=cpu|gpu, ARGS for tandem serve)'
 	@echo 'make test      lint, check types and run the tests (ARGS for pytest)'
 	@echo 'make e2e       the same, then the tests on a Kubernetes cluster'
+	@echo 'make soak      send 10,000 requests under random faults (ARGS: --requests, --seed)'
+	@echo 'make clients   run guidellm, lm-eval and schemathesis against a live service'
 	@echo 'make generate  write the CRDs, manifests and reference from the schema'
 
 serve: libraries .venv/installed-$(DEVICE)
@@ -32,6 +34,16 @@ lint: .venv/installed-test
 
 e2e: test
 	e2e/run.sh
+
+soak: libraries .venv/installed-test
+	$(BIN)/python engine/tests/soak.py $(ARGS)
+
+# The clients have an environment of their own, which borrows torch and transformers from .venv.
+clients: libraries .venv/installed-test
+	$(BIN)/python -m venv .venv/clients
+	echo $(CURDIR)/.venv/lib/python*/site-packages > "$$(echo .venv/clients/lib/python*/site-packages)/base.pth"
+	.venv/clients/bin/pip install $(CPU_TORCH) accelerate guidellm==0.8.1 'lm-eval[api]==0.4.13' schemathesis==4.32.5
+	$(BIN)/pytest engine/tests/real_clients.py $(ARGS)
 
 generate: .venv/installed-test
 	$(BIN)/python -m tandem_operator.generate

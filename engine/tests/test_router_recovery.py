@@ -369,3 +369,13 @@ def test_a_command_that_fails_on_one_worker_says_where_it_worked(router, fleet):
     assert answer.response.status == 409
     message = answer.json()["error"]["message"]
     assert message == "`flush` failed on b: the worker went away before it answered. It worked on a"
+
+
+def test_a_request_that_every_worker_is_too_full_for_gets_429(router, fleet):
+    workers = fleet("mixed", "mixed")
+    answer = call(router)
+    for worker in workers:
+        worker.give(worker.expect(Submit), [], end="full")
+        worker.expect(Abort)
+    assert (answer.response.status, answer.response.getheader("retry-after")) == (429, "1")
+    answer.json()

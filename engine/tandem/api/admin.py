@@ -10,13 +10,13 @@ import msgspec
 from fastapi import APIRouter, Request
 
 from tandem.api.errors import ApiError, unavailable
+from tandem.api.guards.body import decode, read_body
 from tandem.router.dispatcher import Dispatcher
 from tandem.router.fleet import Fleet
 from tandem.router.link import Link
 
 COMMAND_SECONDS = 60.0
 PROFILE_SECONDS = 720.0  # the longest profile, and time to write it
-MAX_BODY_BYTES = 1 << 20
 
 
 def admin_routes(dispatcher: Dispatcher) -> APIRouter:
@@ -78,17 +78,11 @@ async def command(
 
 
 async def read_arguments(http: Request) -> dict[str, Any]:
-    body = b""
-    async for part in http.stream():
-        if len(body := body + part) > MAX_BODY_BYTES:
-            raise ApiError(f"the body is over the limit of {MAX_BODY_BYTES >> 20} MiB", code="body_too_large")
+    arguments = decode((await read_body(http)).strip() or b"{}")
     try:
-        arguments = msgspec.json.decode(
-            body.removeprefix(b"\xef\xbb\xbf").strip() or b"{}", type=dict[str, Any]
-        )
-        msgspec.msgpack.encode(arguments)  # JSON has integers that the link cannot carry
-    except (ValueError, OverflowError, RecursionError) as error:
-        raise ApiError(f"the body must be a JSON object of arguments: {error}") from None
+        msgspec.msgpack.encode(arguments)
+    except OverflowError:  # JSON has integers that a link cannot carry
+        raise ApiError("an integer in the body is out of range") from None
     return arguments
 
 

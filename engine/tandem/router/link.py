@@ -35,7 +35,7 @@ log = logging.getLogger("tandem.router")
 REDIAL_SECONDS = 0.1
 DIAL_TIMEOUT_SECONDS = 2.0
 # Counted in the router's own wake-ups, so that a router that was itself held up blames no worker.
-SILENT_HEARTBEATS = 5
+SILENT_HEARTBEATS = 6
 MISSED_HEARTBEATS = 20
 MAX_HEAD_BYTES = 8192
 
