@@ -6,7 +6,6 @@
 
 import argparse
 from collections.abc import Iterator
-from functools import partial
 from pathlib import Path
 
 from traffic import SHAPES, traffic
@@ -15,19 +14,18 @@ from tandem.config.service import ServiceSpec
 from tandem.protocol.trace import read_trace
 from tandem_operator.simulator import report, timing
 from tandem_operator.simulator.contest import Contest
-from tandem_operator.simulator.policies import Forecast, tuned
 from tandem_operator.simulator.scenario import Requests, Scenario
 
 PLOTTED = "Azure x20"
-COLUMNS = ("Traffic", "Lower bound", "`oracle`", "`tandem`", "`hpa`", "`forecast`", "`forecast`, tuned")
+COLUMNS = ("Traffic", "Lower bound", "`oracle`", "`tandem`", "`hpa`", "`forecast`")
 
 
 def scenarios(args: argparse.Namespace) -> Iterator[tuple[str, Scenario]]:
     azure = Requests.of(read_trace(args.azure)).scaled(20)
     yield PLOTTED, Scenario(azure)
+    yield "Mooncake x4", Scenario(Requests.of(read_trace(args.mooncake)).scaled(4))
     for name in SHAPES:
         yield name.capitalize(), Scenario(traffic(name, args.seed))
-    yield "Mooncake x4", Scenario(Requests.of(read_trace(args.mooncake)).scaled(4))
     yield "Azure x20, one mixed pool", Scenario(azure, ServiceSpec(model=timing.MODEL))
 
 
@@ -44,10 +42,9 @@ def main() -> None:
     print(f"| {' | '.join(COLUMNS)} |\n{'|---' * len(COLUMNS)}|")
     for name, scenario in scenarios(args):
         contest = Contest(scenario)
-        oracle, bounds = contest.oracle, dict.fromkeys(scenario.roles, (0.2, 1.0))
-        hindsight = tuned(scenario, contest.first, partial(Forecast, scenario), bounds, rounds=5)
+        oracle = contest.oracle
         cells = [name, f"{scenario.lower_bound:.2f} h", f"{oracle.attainment:.1%}, {oracle.gpu_hours:.2f} h"]
-        for run in (contest.tandem, contest.hpa, contest.forecast, hindsight):
+        for run in (contest.tandem, contest.hpa, contest.forecast):
             cells.append(f"{run.attainment:.1%}, {run.gpu_hours / oracle.gpu_hours:.2f}x")
         print(f"| {' | '.join(cells)} |", flush=True)
         if args.plot and name == PLOTTED:

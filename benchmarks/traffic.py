@@ -26,7 +26,6 @@ def bursts(base: float, peak: float, rise: float, last: float, at: tuple[float, 
 
 # Requests a second, mean prompt tokens and mean output tokens.
 SHAPES: dict[str, tuple[Curve, Curve, Curve]] = {
-    "steady": (flat(200), flat(1000), flat(200)),
     "ramp": (line((0, 60), (3, 60), (15, 360), (18, 360), (30, 60)), flat(1000), flat(200)),
     "shifting mix": (
         flat(120),
@@ -35,6 +34,7 @@ SHAPES: dict[str, tuple[Curve, Curve, Curve]] = {
     ),
     "bursts": (bursts(150, 225, 0.5, 2, (4, 11, 16, 24)), flat(1000), flat(200)),
     "spikes": (bursts(100, 300, 0.02, 2, (4, 11, 16, 24)), flat(1000), flat(200)),
+    "steady": (flat(200), flat(1000), flat(200)),
 }
 
 

@@ -2,7 +2,8 @@
 
 import math
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from itertools import product
 
 import numpy as np
 
@@ -10,8 +11,10 @@ from tandem.config.engine import Role
 from tandem_operator.autoscaler import Memory, Pod, PoolName, decide
 from tandem_operator.autoscaler.readings import WORKER_GAUGES, Reading, Seen, computed, read, total
 from tandem_operator.simulator import timing
-from tandem_operator.simulator.replay import TARGET, Order, Policy, Run, Sizes, best, replay
+from tandem_operator.simulator.replay import TARGET, Order, Run, Sizes, best, replay
 from tandem_operator.simulator.scenario import Scenario
+
+BISECTIONS, SHARINGS = 4, 4  # replays in the search for the HPA's targets
 
 
 class Tandem:
@@ -75,11 +78,11 @@ class Forecast:
 
     PERIOD_SECONDS = 30
     LEVEL, TREND = 0.5, 0.3  # the weight of the newest period
+    WARM_UP_PERIODS = 4  # it does not shrink on its first few measurements
     UTILIZATION = 0.8  # of the profiled capacity
 
-    def __init__(self, scenario: Scenario, utilization: Mapping[Role, float] | None = None) -> None:
+    def __init__(self, scenario: Scenario) -> None:
         self._scenario = scenario
-        self._utilization = utilization or dict.fromkeys(scenario.roles, self.UTILIZATION)
         self._seen: dict[str, Seen] = {}
         self._smoothed: dict[Role, tuple[float, float]] = {}
 
@@ -97,7 +100,9 @@ class Forecast:
             trend = self.TREND * (new - level) + (1 - self.TREND) * trend
             self._smoothed[role] = new, trend
             ahead = new + max(trend, 0) * (self._scenario.start_seconds / self.PERIOD_SECONDS + 1)
-            sizes[role] = max(math.ceil(max(ahead, need) / self._utilization[role]), 1)
+            sizes[role] = max(math.ceil(max(ahead, need) / self.UTILIZATION), 1)
+            if now < self.WARM_UP_PERIODS * self.PERIOD_SECONDS:
+                sizes[role] = max(sizes[role], replicas[role])
         return Order(sizes)
 
     def _needs(self, load: Reading, router: Reading) -> dict[Role, float]:
@@ -120,31 +125,46 @@ class Forecast:
         return needs
 
 
-def tuned(
-    scenario: Scenario,
-    first: Sizes,
-    policy: Callable[[dict[Role, float]], Policy],
-    bounds: Mapping[Role, tuple[float, float]],
-    target: float = TARGET,
-    rounds: int = 7,
-) -> Run:
-    """A policy at the best value of its knob that a bisection finds, in hindsight and for each pool apart.
-
-    A higher value has to mean fewer workers.
-    """
-    runs, bounds = [], dict(bounds)
-    allowed = (1 - target) * scenario.servable.sum()
-    for _ in range(rounds):
-        values = {role: math.sqrt(low * high) for role, (low, high) in bounds.items()}
-        runs.append(run := replay(scenario, first, policy(values)))
-        misses = {role: missed.sum() for role, missed in run.blame().items()}
-        for role, (low, high) in bounds.items():
-            # The pools share what may be missed. One that is overloaded makes the other miss too.
-            short = run.attainment < target and misses.get(role, 0) > max(allowed, max(misses.values())) / 2
-            bounds[role] = (low, values[role]) if short else (values[role], high)
-    return best(runs, target)
-
-
-def best_hpa(scenario: Scenario, first: Sizes, target: float = TARGET) -> Run:
+def best_hpa(scenario: Scenario, first: Sizes) -> Run:
+    """The HPA at the best targets that can be found in hindsight."""
+    allowed = (1 - TARGET) * scenario.servable.sum()
     bounds = {role: (0.1, 40.0) if role == "prefill" else (1.0, 512.0) for role in scenario.roles}
-    return tuned(scenario, first, Hpa, bounds, target)
+    tried: dict[Role, dict[float, tuple[float, float]]] = {role: {} for role in bounds}
+    runs = []
+
+    def attempt(targets: dict[Role, float]) -> None:
+        runs.append(run := replay(scenario, first, Hpa(targets)))
+        for role, target in targets.items():
+            tried[role][target] = float(np.sum(run.blame().get(role, 0))), float(run.paid[role].sum())
+
+    # First find where each pool alone would use up the misses that are allowed. Then share them out.
+    for _ in range(BISECTIONS):
+        attempt(targets := {role: math.sqrt(low * high) for role, (low, high) in bounds.items()})
+        for role, (low, high) in bounds.items():
+            short = tried[role][targets[role]][0] > allowed
+            bounds[role] = (low, targets[role]) if short else (targets[role], high)
+    for _ in range(SHARINGS):
+        targets = _share_out(tried, 0.98 * allowed)
+        if all(target in tried[role] for role, target in targets.items()):
+            break
+        attempt(targets)
+    return best(runs)
+
+
+def _share_out(
+    tried: Mapping[Role, Mapping[float, tuple[float, float]]], allowed: float
+) -> dict[Role, float]:
+    """The targets that promise the least cost within `allowed` misses, by each pool's (misses, cost)."""
+    options = []
+    for results in tried.values():
+        known = sorted(results)
+        misses, costs = np.array([results[target] for target in known]).T
+        targets = np.union1d(np.geomspace(known[0], known[-1], 24), known)
+        at = np.log(targets), np.log(known)
+        guesses = np.expm1(np.interp(*at, np.log1p(misses))), np.interp(*at, costs)
+        options.append(list(zip(targets.tolist(), *(guess.tolist() for guess in guesses), strict=True)))
+
+    def badness(choice: Sequence[tuple[float, ...]]) -> tuple[float, float]:
+        return max(sum(option[1] for option in choice), allowed), sum(option[2] for option in choice)
+
+    return {role: option[0] for role, option in zip(tried, min(product(*options), key=badness), strict=True)}
