@@ -37,7 +37,8 @@ class IdleRunner:
     def launch(self, step):
         tables = {row: pages for row, _, pages in step.pages}
         self.admitted |= {admission.prompt_len: tables[admission.row] for admission in step.admissions}
-        return SimpleNamespace(done=lambda: True, tokens=lambda: [0] * len(step.rows))
+        tokens = [0] * len(step.rows)
+        return SimpleNamespace(unsampled=False, done=lambda: True, tokens=lambda: tokens, results=tuple)
 
     def digests(self, length):
         pages = self.admitted[length][: -(-length // PAGE_SIZE)]
