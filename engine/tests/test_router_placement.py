@@ -1,17 +1,24 @@
-"""Placement, the cache index and admission: the router's pure parts."""
+"""Placement, the cache index and admission, with no sockets."""
 
+import asyncio
 from collections import Counter
+from unittest.mock import Mock
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tandem.cache.names import pack_keys, unpack_keys
-from tandem.protocol.messages import Holdings
-from tandem.protocol.status import Load
-from tandem.router import admission
+from tandem.config.router import RouterSettings
+from tandem.protocol.framing import encode
+from tandem.protocol.messages import Holdings, Sampling
+from tandem.protocol.status import Capacity, Load, Status
+from tandem.router import admission, assign
+from tandem.router.dispatcher import Dispatcher
 from tandem.router.index import HALF_LIFE_SECONDS, CacheIndex
+from tandem.router.link import Address, Link
 from tandem.router.placement import SHORT_TOKENS, Candidate, Demand, Placement, place
+from tandem.router.stream import Stream
 
 LONG = Demand(tokens=2000, output_tokens=100)
 SHORT = Demand(tokens=SHORT_TOKENS - 1, output_tokens=100)
@@ -134,3 +141,30 @@ def test_the_bound_grows_with_the_fleet_and_the_wait_with_its_queues():
     assert admission.refusal(19, 10, [busy, busy]) is None
     assert admission.refusal(20, 10, [busy, busy]).retry_after == 4
     assert admission.retry_after([Load(waiting_tokens=10**9, prefill_tokens_per_second=1)]) == 60
+
+
+def test_one_worker_takes_a_large_burst_with_no_429_and_no_hashing(monkeypatch):
+    monkeypatch.setattr(assign, "page_keys", lambda *_: pytest.fail("a prompt was hashed"))
+    dispatcher = Dispatcher(RouterSettings())
+    link = dispatcher.fleet.links["worker:1"] = Link(Address("worker", 1), dispatcher)
+    link.connection_made(Mock(is_closing=lambda: False))
+    capacity = Capacity("any", 9000, 512, page_size=64, pages=999, max_running=512, step_tokens=8192)
+    link.data_received(
+        b"HTTP/1.1 101\r\n\r\n" + encode(Status("w", 1, "mixed", "ready", Load(), "", capacity))
+    )
+    for _ in range(256):
+        dispatcher.start(Stream(bytes(4 * 8300), 100, Sampling(), frozenset(), 0.0))
+    assert len(link.legs) == 256
+
+
+def test_requests_that_wait_for_the_first_worker_are_counted_and_bounded():
+    async def scenario():
+        dispatcher = Dispatcher(RouterSettings(max_waiting=2))
+        held = [asyncio.create_task(dispatcher.limits()) for _ in range(2)]
+        await asyncio.sleep(0)
+        assert b"\ntandem_router_waiting_requests 2.0\n" in dispatcher.metrics.render()
+        with pytest.raises(admission.Overloaded):
+            await dispatcher.limits()
+        assert not any(task.done() for task in held)
+
+    asyncio.run(scenario())
