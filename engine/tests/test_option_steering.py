@@ -243,7 +243,7 @@ def test_a_slow_grammar_holds_up_nobody_and_runs_out_of_time(engine, monkeypatch
 
 
 def test_a_request_with_slow_masks_sits_out_the_steps_of_others(engine, monkeypatch):
-    let_go, timed_mask = threading.Event(), grammar._timed_mask
+    let_go, timed_mask = threading.Event(), grammar.timed_mask
     slow, quick, plain = asks = [
         Ask([1], 40, Options(grammar=LLMatcher.grammar_from_regex(pattern)) if pattern else None)
         for pattern in ("A+", "b{99}", None)
@@ -254,13 +254,34 @@ def test_a_request_with_slow_masks_sits_out_the_steps_of_others(engine, monkeypa
             let_go.wait(120)
         return timed_mask(matcher, tokens)
 
-    monkeypatch.setattr(grammar, "_timed_mask", mask)
+    monkeypatch.setattr(grammar, "timed_mask", mask)
     monkeypatch.setattr(grammar, "SLOW_BATCH_SECONDS", -1)
     try:
         run(engine, asks, until=lambda: slow.output and quick.ended and plain.ended)
     finally:
         let_go.set()
     assert (text_of(slow.output), text_of(quick.output), len(plain.output)) == ("A", "b" * 40, 40)
+
+
+def test_nobody_waits_for_the_first_mask_of_a_grammar_that_was_slow_when_compiled(engine, monkeypatch):
+    let_go, timed_mask = threading.Event(), grammar.timed_mask
+    slow, plain = asks = [Ask([1], 6, Options(grammar=LLMatcher.grammar_from_regex("xyzxyz+"))), Ask([1], 40)]
+    asked = threading.Event()
+
+    def mask(matcher, tokens):
+        asked.set()
+        let_go.wait(120)
+        return timed_mask(matcher, tokens)
+
+    monkeypatch.setattr(grammar_compiler, "timed_mask", lambda *_: (b"", 1.0))
+    monkeypatch.setattr(grammar, "timed_mask", mask)
+    try:
+        run(engine, asks, until=lambda: slow.ended or (asked.is_set() and plain.ended))
+    finally:
+        let_go.set()
+    assert (slow.output, len(plain.output)) == ([], 40)
+    run(engine, asks)
+    assert text_of(slow.output) == "xyzxyz"
 
 
 @pytest.mark.parametrize(

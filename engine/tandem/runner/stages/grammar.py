@@ -5,12 +5,13 @@ usual step, the first token of a split request, and preemption.
 
 An ambiguous grammar can take a third of a second for one mask. So after a slow batch, its requests have their
 masks made aside, one by one, and sit out the steps until theirs is there. The quick ones soon come back.
+A grammar that is known to be slow, from compiling it or from an earlier request, starts aside.
 """
 
 import os
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from time import monotonic, thread_time
+from time import monotonic
 
 import numpy as np
 import torch
@@ -18,7 +19,7 @@ from llguidance import LLExecutor, LLMatcher
 
 from tandem.protocol.options import MAX_GRAMMAR_BYTES, MAX_GRAMMAR_SECONDS, Options
 from tandem.runner.stages.base import Entry, Pass, Stage, Wish
-from tandem.runner.stages.grammar_compiler import Compiler, problem_of
+from tandem.runner.stages.grammar_compiler import Compiler, problem_of, timed_mask
 from tandem.scheduler.request import Request
 from tandem.scheduler.task import InvalidRequest
 
@@ -43,7 +44,7 @@ class Constrained(Wish):
         super().__init__(request)
         self.grammar, self.consumed = grammar, len(request.tokens)
         self.masks_aside = 0  # still to make before it is back in the batch
-        self._aside = aside
+        self._compiler, self._aside = compiler, aside
         self._mask: Future[tuple[bytes, float]] | None = None  # while it is set, the matcher is that thread's
         self._deadline = monotonic() + MAX_GRAMMAR_SECONDS
         output = request.tokens[request.prompt_len :].tolist()
@@ -52,7 +53,9 @@ class Constrained(Wish):
     def ready(self) -> bool:
         if self._coming.done():
             self.matcher = self._coming.result()
-            return True
+            if self._compiler.stalls(self.grammar):
+                self.masks_aside = SLOW_MASKS
+            return not self.masks_aside or self._mask_aside().done()
         if monotonic() > self._deadline:
             raise InvalidRequest(f"the grammar did not compile within {MAX_GRAMMAR_SECONDS:g} s")
         return False
@@ -72,21 +75,15 @@ class Constrained(Wish):
     def take_mask(self) -> bytes:
         """It waits only for a request that comes back from preemption."""
         (mask, seconds), self._mask = self._mask_aside().result(), None
+        self._compiler.note_mask(self.grammar, seconds)
         self.masks_aside = SLOW_MASKS if seconds > SLOW_MASK_SECONDS else self.masks_aside - 1
         return mask
 
     def _mask_aside(self) -> Future[tuple[bytes, float]]:
         if self._mask is None:
             threads = self._aside.slow if self.masks_aside > SUSPECT_MASKS else self._aside.suspects
-            self._mask = threads.submit(_timed_mask, self.matcher, self.unseen())
+            self._mask = threads.submit(timed_mask, self.matcher, self.unseen())
         return self._mask
-
-
-def _timed_mask(matcher: LLMatcher, tokens: list[int]) -> tuple[bytes, float]:
-    started = thread_time()
-    for token in tokens:
-        matcher.consume_token(token)
-    return matcher.compute_bitmask(), thread_time() - started
 
 
 class Grammars(Stage[Constrained]):

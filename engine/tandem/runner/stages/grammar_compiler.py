@@ -1,9 +1,9 @@
 """From a grammar's text to a matcher, on threads beside the loop's. Compiling does not hold the GIL."""
 
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from time import monotonic
+from time import monotonic, thread_time
 
 import msgspec
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
@@ -14,6 +14,7 @@ from tandem.weights.source import read_json
 
 COMPILING_THREADS = 4
 CACHED_GRAMMARS, CACHED_BYTES = 128, 16 << 20  # bytes of their text
+STALLING_SECONDS = 0.05  # one such mask, and later requests with its grammar start outside the batch
 LIMITS = LLParserLimits(verbose_errors=False)
 
 
@@ -25,6 +26,7 @@ class Compiler:
             1, "matcher"
         )  # so that a cached grammar never waits for a slow one
         self._cache: OrderedDict[str, Future[LLMatcher]] = OrderedDict()
+        self._stalling: deque[int] = deque(maxlen=CACHED_GRAMMARS)  # hashes of their text
 
     def matcher(self, grammar: str, output: list[int]) -> Future[LLMatcher]:
         """A new matcher that has consumed `output`, or `InvalidRequest`. Call it from one thread."""
@@ -44,6 +46,13 @@ class Compiler:
         """For one whose matcher failed. Copies may share a lexer, and one that hit a limit stays broken."""
         self._cache.pop(grammar, None)
 
+    def note_mask(self, grammar: str, seconds: float) -> None:
+        if seconds > STALLING_SECONDS and not self.stalls(grammar):
+            self._stalling.append(hash(grammar))
+
+    def stalls(self, grammar: str) -> bool:
+        return hash(grammar) in self._stalling
+
     def _compile(self, grammar: str, deadline: float) -> LLMatcher:
         if monotonic() > deadline:
             raise InvalidRequest(f"the grammar did not compile within {MAX_GRAMMAR_SECONDS:g} s")
@@ -54,7 +63,15 @@ class Compiler:
             matcher.compute_bitmask()  # the first is the dearest, and copies inherit what it built
         if matcher.is_error():
             raise InvalidRequest(f"the grammar is invalid: {problem_of(matcher)}")
+        self.note_mask(grammar, timed_mask(matcher.deep_copy(), [])[1])  # as a request will find it
         return matcher
+
+
+def timed_mask(matcher: LLMatcher, tokens: list[int]) -> tuple[bytes, float]:
+    started = thread_time()
+    for token in tokens:
+        matcher.consume_token(token)
+    return matcher.compute_bitmask(), thread_time() - started
 
 
 def _copy(compiled: Future[LLMatcher], output: list[int], coming: Future[LLMatcher]) -> None:
