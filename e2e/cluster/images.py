@@ -24,6 +24,7 @@ PROJECT = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())["project"]
 LIB = f"usr/local/lib/python{sysconfig.get_python_version()}"
 SITE = f"{LIB}/site-packages"
 ENVIRONMENT = ["PATH=/usr/local/bin:/bin", "LD_LIBRARY_PATH=/usr/local/lib", "PYTHONHOME=/usr/local"]
+ENVIRONMENT.append("OMP_NUM_THREADS=1")  # the pods share a few cores, on which torch's threads would spin
 # Large, and not used at run time.
 UNUSED = re.compile(
     r"torch/(test/|include/|bin/(?!torch_shm_manager))|triton/backends/\w+/(bin|lib|include)/|.*\.a$"
