@@ -23,7 +23,7 @@ COLUMNS = ("Traffic", "Lower bound", "`oracle`", "`tandem`", "`hpa`", "`forecast
 def scenarios(args: argparse.Namespace) -> Iterator[tuple[str, Scenario]]:
     azure = Requests.of(read_trace(args.azure)).scaled(20)
     yield PLOTTED, Scenario(azure)
-    yield "Mooncake x4", Scenario(Requests.of(read_trace(args.mooncake)).scaled(4))
+    yield "Mooncake x5", Scenario(Requests.of(read_trace(args.mooncake)).scaled(5))
     for name in SHAPES:
         yield name.capitalize(), Scenario(traffic(name, args.seed))
     yield "Azure x20, one mixed pool", Scenario(azure, ServiceSpec(model=timing.MODEL))
@@ -35,7 +35,7 @@ def main() -> None:
     )
     parser.add_argument("--azure", type=Path, required=True)
     parser.add_argument("--mooncake", type=Path, required=True)
-    parser.add_argument("--seed", type=int, default=2, help="Of the made-up traffic.")
+    parser.add_argument("--seed", type=int, default=1, help="Of the made-up traffic.")
     parser.add_argument("--plot", type=Path, help=f"Draw the policies on {PLOTTED}.")
     args = parser.parse_args()
 
@@ -48,7 +48,7 @@ def main() -> None:
             cells.append(f"{run.attainment:.1%}, {run.gpu_hours / oracle.gpu_hours:.2f}x")
         print(f"| {' | '.join(cells)} |", flush=True)
         if args.plot and name == PLOTTED:
-            policies = ("hpa", "forecast", "oracle", "tandem")
+            policies = ("hpa", "forecast", "tandem")
             report.plot(args.plot, name, {policy: getattr(contest, policy) for policy in policies})
 
 

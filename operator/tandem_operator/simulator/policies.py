@@ -14,7 +14,7 @@ from tandem_operator.simulator import timing
 from tandem_operator.simulator.replay import TARGET, Order, Run, Sizes, best, replay
 from tandem_operator.simulator.scenario import Scenario
 
-BISECTIONS, SHARINGS = 4, 4  # replays in the search for the HPA's targets
+BISECTIONS, SHARINGS = 4, 3  # replays in the search for the HPA's targets
 
 
 class Tandem:
@@ -143,6 +143,9 @@ def best_hpa(scenario: Scenario, first: Sizes) -> Run:
         for role, (low, high) in bounds.items():
             short = tried[role][targets[role]][0] > allowed
             bounds[role] = (low, targets[role]) if short else (targets[role], high)
+    # A pool that misses at every target so far may leave the other more, at a lower one.
+    if any(results[min(results)][0] for results in tried.values()):
+        attempt({role: min(r) / 2 if r[min(r)][0] else bounds[role][0] for role, r in tried.items()})
     for _ in range(SHARINGS):
         targets = _share_out(tried, 0.98 * allowed)
         if all(target in tried[role] for role, target in targets.items()):
