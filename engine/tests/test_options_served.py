@@ -123,3 +123,12 @@ def test_weights_change_on_every_worker_or_on_none(rig, tmp_path):
     rig.workers[0].close()
     rig.wait_for(rig.workers[0], state="dead")
     assert "not every worker is loaded" in post("weights", str(old)).text
+
+    rig.workers[0].start("prefill")
+    rig.wait_for(rig.workers[0], state="outdated")
+    assert serves(new) == 0
+    norm = "model.norm.weight"
+    assert "would end up with different weights" in send(save({norm: tensors[norm]})).text
+    post("weights", str(new)).raise_for_status()
+    rig.wait_until_ready()
+    assert serves(new) == len(PROMPT)

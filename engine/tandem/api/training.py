@@ -5,6 +5,7 @@ New weights are checked by every worker before any worker takes them.
 
 import asyncio
 import secrets
+import time
 from typing import Any
 
 from fastapi import APIRouter, Request
@@ -72,14 +73,24 @@ async def _update(fleet: Fleet, http: Request) -> Results:
             if arguments.keys() != {"path"} or not isinstance(arguments["path"], str):
                 raise ApiError(f'send {{"path": FOLDER}}, or a safetensors file as {TENSORS}', "path")
             staging = named | arguments
-        await command(fleet, "weights.stage", staging, seconds=SLOW_SECONDS)
+        staged = await command(fleet, "weights.stage", staging, seconds=SLOW_SECONDS)
+        if len({worker["staged"] for worker in staged}) > 1:
+            message = "the workers would end up with different weights: send a whole checkpoint"
+            raise ApiError(message, status=409, code="command_failed")
         if _all_loaded(fleet) != workers:
             raise ApiError("a worker started or stopped meanwhile", status=409, code="command_failed")
     except ApiError as error:
         links = [link for link in fleet.links.values() if link.state in ("ready", "draining")]
         await asyncio.gather(*(link.call("weights.discard", named, SLOW_SECONDS) for link in links))
         raise ApiError(f"no weights were changed: {error}", error.param, error.status, error.code) from None
-    return await command(fleet, "weights.commit", named, seconds=SLOW_SECONDS, stalls=True)
+    commit = {**named, "updated_at": _after_every_update(fleet)}
+    return await command(fleet, "weights.commit", commit, seconds=SLOW_SECONDS, stalls=True)
+
+
+def _after_every_update(fleet: Fleet) -> int:
+    """From the clock, since another router may remember an update that no worker has any more."""
+    known = [link.status.capacity for link in fleet.links.values() if link.status]
+    return max([time.time_ns(), *(capacity.updated_at + 1 for capacity in known if capacity)])
 
 
 async def _send_tensors(fleet: Fleet, named: dict[str, str], http: Request) -> None:

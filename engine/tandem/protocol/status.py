@@ -37,6 +37,8 @@ class Capacity(Struct, frozen=True):
     step_tokens: int
     tile_tokens: int = 1  # a step of a multiple of this many tokens wastes no arithmetic
     abilities: Abilities = Abilities()
+    origin: str = ""  # names the weights that it started with
+    updated_at: int = 0  # orders weight updates; 0 while it has those
 
 
 class Status(Struct, tag=True):

@@ -7,11 +7,12 @@
 | `release`         | none      | Pauses; gives up device memory until `retake`    |
 | `weights.append`  | `Piece`   | Collects the bytes of a safetensors file         |
 | `weights.stage`   | `Staging` | Reads and checks an update, and changes nothing  |
-| `weights.commit`  | `Update`  | Puts a staged update in place                    |
+| `weights.commit`  | `Commit`  | Puts a staged update in place                    |
 | `weights.discard` | `Update`  | Forgets an update                                |
 | `save`            | `Folder`  | Writes a sharded checkpoint                      |
 
-An update is staged on every worker before it is committed on any.
+An update is staged on every worker before it is committed on any. The result of staging also has `staged`:
+the digest that `weights` would become.
 """
 
 from msgspec import Struct
@@ -27,6 +28,10 @@ class Piece(Update):
 
 class Staging(Update):
     path: str | None = None  # a folder with a whole checkpoint; if None, the pieces hold some of the tensors
+
+
+class Commit(Update):
+    updated_at: int = 0  # for `Capacity`
 
 
 class Folder(Struct, forbid_unknown_fields=True):

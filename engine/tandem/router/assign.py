@@ -102,4 +102,4 @@ class Assigner:
 
 
 def _may_take(link: Link, stream: Stream) -> bool:
-    return link.name not in stream.refused_by and stream.revision in ("", link.revision)
+    return not link.outdated and link.name not in stream.refused_by and stream.revision in ("", link.revision)

@@ -16,7 +16,7 @@ from time import monotonic
 
 from tandem.config.router import RouterSettings
 from tandem.protocol.messages import Abort, Ended, Output, Resume
-from tandem.router import admission, handover
+from tandem.router import admission, freshness, handover
 from tandem.router.assign import Assigner
 from tandem.router.fleet import Fleet, Limits
 from tandem.router.link import Address, Link
@@ -40,6 +40,7 @@ class Dispatcher:
         self._leaving: set[Link] = set()
         self._suspects: dict[Link, list[Stream]] = {}  # the streams that left each silent worker
         self._has_limits = asyncio.Event()
+        self._freshness = freshness.Freshness()
         self.fleet = Fleet(self)
         self._assigner = Assigner(self.fleet, settings)
         self.metrics = Metrics(self.fleet, self._streams)
@@ -94,7 +95,8 @@ class Dispatcher:
         if monotonic() < stream.deadline:
             self._parked[stream] = None
         else:
-            self._end(stream, "unavailable", ": ".join(filter(None, [self.no_worker, stream.detail])))
+            cause = f"a worker {freshness.ADVICE}" if self.fleet.outdated() else stream.detail
+            self._end(stream, "unavailable", ": ".join(filter(None, [self.no_worker, cause])))
 
     def _retry_parked(self) -> None:
         parked, self._parked = self._parked, {}
@@ -108,6 +110,9 @@ class Dispatcher:
 
     def on_status(self, link: Link) -> None:
         fleet = self.fleet
+        self._freshness.mark(fleet.links.values())
+        if link in fleet.outdated():
+            log.warning("worker %s gets no request, since it %s", link.id, freshness.ADVICE)
         fleet.update_limits()
         fleet.watch_caches()
         if link.state == "ready":

@@ -46,7 +46,11 @@ class Fleet:
         del self.links[link.name]
 
     def ready(self) -> list[Link]:
-        return [link for link in self.links.values() if link.state == "ready" and not link.silent]
+        links = self.links.values()
+        return [link for link in links if link.state == "ready" and not (link.silent or link.outdated)]
+
+    def outdated(self) -> list[Link]:
+        return [link for link in self.links.values() if link.state == "ready" and link.outdated]
 
     def draining(self) -> list[Link]:
         return [link for link in self.links.values() if link.state == "draining" and not link.silent]
@@ -74,11 +78,12 @@ class Fleet:
 
 def _describe(link: Link) -> dict[str, Any]:
     live = link.status if link.state != "dead" else None
+    state = "outdated" if link.state == "ready" and link.outdated else link.state
     return {
         "id": link.id,
         "address": link.name,
         "role": link.role,
-        "state": "silent" if link.silent else link.state,
+        "state": "silent" if link.silent else state,
         "progress": live.progress if live else "",
         "pid": live.pid if live else 0,
         "pages": live.capacity.pages if live and live.capacity else 0,

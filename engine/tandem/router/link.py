@@ -72,6 +72,7 @@ class Link(asyncio.Protocol):
         self.listed = True
         self.state: State = "dead"
         self.was_ready = False
+        self.outdated = False  # see `freshness`
         self.status: Status | None = None  # the last one, kept after a death for the worker's id and role
         self.load = Load()
         self.legs: dict[int, Leg] = {}

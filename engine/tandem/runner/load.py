@@ -134,7 +134,9 @@ def make_runner(loaded: Loaded, settings: EngineSettings, progress: Progress) ->
     sizes = longest, model.vocab_size, page_size, pages, rows, step_tokens, TILE_TOKENS[device.type]
     planner = Planner(state, backend, Forward(model, state, pool.unbind(1)), kernels, page_size)
     if pooler:
-        capacity = Capacity(residence.fingerprint, *sizes, abilities=pooler.abilities)
+        capacity = Capacity(
+            residence.fingerprint, *sizes, abilities=pooler.abilities, origin=residence.digest
+        )
         return PoolingRunner(capacity, residence, partial(decoder_trunk, model, planner), pooler)
 
     assert loaded.vocabulary
@@ -148,7 +150,8 @@ def make_runner(loaded: Loaded, settings: EngineSettings, progress: Progress) ->
         MinTokens(vocab),
         Grammars(Compiler(loaded.vocabulary), vocab, rows, pool.is_cuda, kernels.apply_masks),
     ]
-    capacity = Capacity(residence.fingerprint, *sizes, abilities=Abilities(processors=processors.names))
+    abilities = Abilities(processors=processors.names)
+    capacity = Capacity(residence.fingerprint, *sizes, abilities=abilities, origin=residence.digest)
     runner = Runner(capacity, residence, planner, Pipeline(stages))
     runner.warm_up(progress)
     wait([loaded.vocabulary])
@@ -163,7 +166,7 @@ def _encoder_runner(loaded: Loaded, model: Bert, pooler: Pooler, settings: Engin
     pool = torch.zeros(4 * rows, 16, dtype=torch.uint8, device=parts.device)
     residence = Residence(parts, pool, loaded.origin)
     sizes = context, model.vocab_size, context, len(pool), rows, step_tokens
-    capacity = Capacity(residence.fingerprint, *sizes, abilities=pooler.abilities)
+    capacity = Capacity(residence.fingerprint, *sizes, abilities=pooler.abilities, origin=residence.digest)
     return PoolingRunner(capacity, residence, partial(encoder_trunk, model, parts.device), pooler)
 
 

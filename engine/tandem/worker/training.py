@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from tandem.cache.names import root_name
 from tandem.config.errors import SetupError
 from tandem.protocol.commands import NoArguments
-from tandem.protocol.training import Folder, Piece, Staging, Update
+from tandem.protocol.training import Commit, Folder, Piece, Staging, Update
 from tandem.worker.command_runner import STILL, CommandError, Result, Steps, Table, Wait, on_thread, wait_for
 
 if TYPE_CHECKING:
@@ -94,8 +94,14 @@ def append(loop: "Loop", piece: Piece) -> Work:
     yield from on_thread(loop, lambda: update.append(piece.data))
 
 
+def stage(loop: "Loop", staging: Staging) -> Steps:
+    result = yield from _stage(loop, staging)
+    assert loop.runner.update and loop.runner.update.staged
+    return result | {"staged": loop.runner.update.staged.digest}
+
+
 @in_turn
-def stage(loop: "Loop", staging: Staging) -> Work:
+def _stage(loop: "Loop", staging: Staging) -> Work:
     update = _update(loop, staging.update)
     yield from on_thread(loop, lambda: update.stage(staging.path))
 
@@ -106,7 +112,7 @@ def discard(loop: "Loop", named: Update) -> None:
 
 
 @in_turn
-def commit(loop: "Loop", named: Update) -> Work:
+def commit(loop: "Loop", named: Commit) -> Work:
     runner, update = loop.runner, loop.runner.update
     if not (update and update.name == named.update and update.staged):
         raise CommandError("that update is not staged here")
@@ -118,7 +124,7 @@ def commit(loop: "Loop", named: Update) -> Work:
         loop.post(functools.partial(_die, error))
         raise
     _discard(loop, update.name)
-    capacity = replace(runner.capacity, fingerprint=runner.residence.fingerprint)
+    capacity = replace(runner.capacity, fingerprint=runner.residence.fingerprint, updated_at=named.updated_at)
     runner.capacity = loop.engine.capacity = capacity
     loop.scheduler.root = root_name(capacity.fingerprint)
     _, deleting = loop.flush_cache()
@@ -170,7 +176,7 @@ COMMANDS: Table = {
     "retake": (NoArguments, retake),
     "weights.append": (Piece, append),
     "weights.stage": (Staging, stage),
-    "weights.commit": (Update, commit),
+    "weights.commit": (Commit, commit),
     "weights.discard": (Update, discard),
     "save": (Folder, save),
 }
