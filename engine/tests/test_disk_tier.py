@@ -3,6 +3,8 @@
 import errno
 import os
 import resource
+import threading
+from concurrent.futures import wait
 
 import pytest
 import torch
@@ -161,3 +163,23 @@ def test_a_real_model_gives_the_same_tokens_from_every_tier(tmp_path):
             assert link.result(link.submit(prompt, 8)) == answer
             assert link.load("host_hit_tokens") == 48
         tier.disk.close()
+
+
+def test_a_load_that_fails_ends_only_when_no_reader_can_write_a_page(tmp_path, monkeypatch):
+    disk = DiskTier(tmp_path, 8 * BLOCK_BYTES, pages := torch.zeros(2, 32, dtype=torch.uint8))
+    names, began, go = [bytes(16), bytes([1]) * 16], threading.Event(), threading.Event()
+    disk.store(names, lambda name: pages[0]).result()
+
+    def read(name, page):
+        if name == names[0]:
+            began.wait(60)
+            raise MemoryError
+        began.set()
+        return go.wait(60)
+
+    monkeypatch.setattr(disk, "read", read)
+    load = disk.load(names, [0, 1])
+    assert began.wait(60) and not wait([load], 0.2).done
+    go.set()
+    assert isinstance(load.exception(60), MemoryError)
+    disk.close()

@@ -1,6 +1,7 @@
 """The host tier inside a worker. The fake model's tokens are right only if every restored page is."""
 
 import threading
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ from service import wait_until
 from tandem.config.engine import EngineSettings
 from tandem.config.errors import SetupError
 from tandem.protocol.messages import Abort, Watch
-from tandem.tiers import host_memory
+from tandem.tiers import host_memory, setup
 from tandem.tiers.host_memory import HostMemory
 from tandem.tiers.setup import GIB, host_bytes, open_tiers
 from worker_link import ask, keys_of, push_out, tiered
@@ -210,3 +211,16 @@ def test_restored_pages_equal_the_originals_byte_for_byte(place, page_bytes, tmp
     disk.store(names, lambda name: memory.page(places[names.index(name)])).result()
     assert disk.load(names, list(range(88, 96))).result() == 8
     assert torch.equal(pages.cpu(), originals[[*range(48), *sources, *sources[:8]]])
+
+
+def test_a_chosen_size_stops_growing_when_other_workers_take_the_memory(monkeypatch):
+    free = [50 * GIB]
+    monkeypatch.setattr(setup, "free_bytes", lambda *_: free[0])
+    monkeypatch.setattr(setup, "HostMemory", lambda pages, count: None)
+    monkeypatch.setattr(setup, "HostTier", lambda memory, policy, disk, may_grow: may_grow)
+    on_gpu = SimpleNamespace(is_cuda=True, shape=(1024, 1 << 20), numel=lambda: GIB)
+    may_grow = open_tiers(on_gpu, EngineSettings(host_cache_gb=40))
+    free[0] = 10 * GIB
+    assert may_grow()
+    free[0] = GIB // 2
+    assert not may_grow()

@@ -5,7 +5,6 @@ from array import array
 from collections import Counter
 from concurrent.futures import Future
 from pathlib import Path
-from types import SimpleNamespace
 
 from hypothesis import Phase, settings
 from hypothesis import strategies as st
@@ -83,6 +82,13 @@ class ManualThread:
         pass
 
 
+class AtOnce(ManualThread):
+    def submit(self, call, *arguments):
+        future = super().submit(call, *arguments)
+        self.run_one()
+        return future
+
+
 class Ownership(RuleBasedStateMachine):
     @initialize(
         step_tokens=st.sampled_from([2, 5, 16]),
@@ -105,7 +111,7 @@ class Ownership(RuleBasedStateMachine):
         self.host.attach(self.scheduler.pool, lambda call: call())
         self.threads = [ManualThread() for _ in range(4)]
         self.host._loaders, self.disk._loader, self.disk._writer = self.threads[:3]
-        self.disk._readers = SimpleNamespace(map=map)
+        self.disk._readers = AtOnce()
         if policy != "back":  # there the loop waits for the copy
             self.host._writer = self.threads[3]
         self.restores = Restores(self.scheduler, self.host, self.tier, Speed(), lambda call: call())

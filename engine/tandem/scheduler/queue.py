@@ -2,6 +2,9 @@
 
 The most urgent goes first, and among equals the oldest. But every `FAIR_TURN`th place goes to the oldest of
 all, so a request with n ahead of it starts within `FAIR_TURN` * (n + 1) admissions, whatever arrives later.
+
+Requests that are fetched from a prefill worker wait in a line of their own. Neither line may get more than
+`LEAD_SECONDS` of arrivals ahead of the other, or a steady flow in one would starve the other.
 """
 
 from collections import OrderedDict
@@ -10,6 +13,7 @@ from collections.abc import Iterator
 from tandem.scheduler.request import Request
 
 FAIR_TURN = 4
+LEAD_SECONDS = 10.0
 
 
 class WaitQueue:
@@ -41,6 +45,16 @@ class WaitQueue:
     def admit(self, request: Request) -> None:
         self._turn = (self._turn + 1) % FAIR_TURN
         self.remove(request)
+
+    def holds_back(self, outsider: Request) -> bool:
+        """Whether the first here came long before a request of the other line, or was preempted."""
+        first = next(iter(self._all), None)
+        return first is not None and (first.arrived or 0.0) + LEAD_SECONDS < (outsider.arrived or 0.0)
+
+    def yields_to(self, outsider: Request) -> bool:
+        """The reverse, and never both. One that has started goes on, since a reader may hold pages for it."""
+        first = next(iter(self._all))
+        return not first.started and (outsider.arrived or 0.0) + LEAD_SECONDS < (first.arrived or 0.0)
 
     def remove(self, request: Request) -> None:
         line = self._by_priority[request.priority]

@@ -10,12 +10,11 @@ entry behind, and a request that leaves its row keeps its pages until the steps 
 
 from collections import OrderedDict, deque
 from collections.abc import Callable
-from dataclasses import dataclass, field
 
-from tandem.cache.names import extend_names, root_name, salted
-from tandem.cache.pool import PagePool
 from tandem.protocol.messages import Ended, Reason
 from tandem.protocol.status import Capacity
+from tandem.scheduler.batch import Batch
+from tandem.scheduler.paging import Paging
 from tandem.scheduler.queue import WaitQueue
 from tandem.scheduler.request import NO_ROW, Request
 from tandem.scheduler.step import Admission, Step
@@ -24,24 +23,9 @@ from tandem.scheduler.task import InvalidRequest
 ROWS_PER_SPARE_PAGE = 8  # admission leaves running requests room to grow, or it would soon be undone
 
 
-@dataclass(slots=True)
-class Batch:
-    """What the scheduler remembers of a step in flight."""
-
-    # The requests of the entries that sample. Only a step's last entry can stop short of that.
-    sampling: list[Request] = field(default_factory=list)
-    decodes: int = 0  # how many of those, at the front, sampled before
-    chunks: list[tuple[Request, int]] = field(default_factory=list)  # the other entries, and where they end
-    prompt_tokens: int = 0  # that those compute
-    leaving: list[Request] = field(default_factory=list)  # their pages are released when this step ends
-    then: list[Callable[[], None]] = field(default_factory=list)
-
-
-class Scheduler:
+class Scheduler(Paging):
     def __init__(self, capacity: Capacity) -> None:
-        self.pool = PagePool(capacity.pages)
-        self.root = root_name(capacity.fingerprint)
-        self.page_size = capacity.page_size
+        super().__init__(capacity)
         self._step_tokens, self._tile = capacity.step_tokens, capacity.tile_tokens
         self._whole_prompts = capacity.abilities.encoder
         # With no more rows than a step has tokens, every running request gets a token in every step.
@@ -58,6 +42,7 @@ class Scheduler:
         self._in_flight: deque[Batch] = deque()
         # Offered each request that has just got its pages. True: it adds to them, then calls `restored`.
         self.restore: Callable[[Request], bool] = lambda request: False
+        self.turned_away: Request | None = None  # the first of those that wait for `reserve` to succeed
 
         self.starved = False  # the last `schedule` held a request back for lack of pages
         self.prompt_tokens = self.cached_tokens = self.generated_tokens = self.preemptions = 0
@@ -65,6 +50,10 @@ class Scheduler:
     @property
     def running(self) -> int:
         return self._rows - len(self._free_rows)
+
+    @property
+    def _spare_pages(self) -> int:
+        return self.running // ROWS_PER_SPARE_PAGE
 
     @property
     def has_tasks_to_watch(self) -> bool:
@@ -201,38 +190,14 @@ class Scheduler:
         else:
             self._settle(request)
 
-    def root_of(self, request: Request) -> bytes:
-        return salted(self.root, request.cache_salt)
-
-    # A tier fills a request's pages before it is added: `reserve`, `advance`, then `add` or `release`.
-
-    def cached_prefix(self, request: Request, tokens: int) -> list[int]:
-        """The cached whole pages among the request's first `tokens` tokens."""
-        extend_names(request.names, self.root_of(request), request.tokens, self.page_size)
-        return self.pool.match(request.names[: request.reusable(tokens) // self.page_size])
-
     def reserve(self, request: Request, cached: list[int]) -> bool:
-        """Give it pages for its tokens and the one to come, unless requests that are here need them."""
-        if self.starved or len(self._filled) > len(self._free_rows):
+        """Give it pages for its tokens and the one to come, unless requests that are here need them.
+
+        A tier fills them before it is added: `reserve`, `advance`, then `add` or `release`.
+        """
+        if self.starved or len(self._filled) > len(self._free_rows) or self._waiting.holds_back(request):
             return False
-        return self._claim(request, cached, len(request.tokens) + 1)
-
-    def advance(self, request: Request, computed: int) -> None:
-        """Its pages hold `computed` tokens, or will before any step that is scheduled from now on attends."""
-        request.computed = computed
-        first, full = request.published, min(computed, len(request.tokens)) // self.page_size
-        if full > first:
-            if full > len(request.names):
-                extend_names(request.names, self.root_of(request), request.tokens, self.page_size)
-            self.pool.publish(request.pages[first:full], request.names[first:full])
-            request.published = full
-
-    def release(self, request: Request) -> None:
-        """Take its pages away. No step or transfer may still use them."""
-        self.advance(request, request.computed)
-        self.pool.release(request.pages, request.output_len if request.started else None)
-        request.pages = []
-        request.computed = request.published = 0
+        return self._claim(request, cached, len(request.tokens) + 1, self._spare_pages)
 
     def _queue_prepared(self) -> None:
         for request in list(self.preparing):
@@ -248,12 +213,14 @@ class Scheduler:
         if self._restored:
             return self._restored.popitem(last=False)[0]
         while self._waiting and not self.starved and self._restoring < len(self._free_rows):
+            if self.turned_away and self._waiting.yields_to(self.turned_away):
+                break
             request = self._waiting.head()
             known = len(request.tokens)
             if self._whole_prompts and known > _bounded(budget, request):
                 break
             # The last token is always computed, since sampling needs its logits.
-            if not self._claim(request, self.cached_prefix(request, known - 1), known):
+            if not self._claim(request, self.cached_prefix(request, known - 1), known, self._spare_pages):
                 self.starved = True
                 break
             self._waiting.admit(request)
@@ -261,15 +228,6 @@ class Scheduler:
                 return request
             self._restoring += 1
         return None
-
-    def _claim(self, request: Request, cached: list[int], tokens: int) -> bool:
-        pages = self.pool.claim(cached, -(-tokens // self.page_size), self.running // ROWS_PER_SPARE_PAGE)
-        if pages is None:
-            return False
-        request.pages = pages
-        request.published = len(cached)
-        request.computed = len(cached) * self.page_size
-        return True
 
     def _give_row(self, request: Request, step: Step) -> None:
         request.row = row = self._free_rows.pop()

@@ -91,7 +91,9 @@ class DiskTier:
 
     def _load(self, names: list[bytes], pages: list[int]) -> int:
         started = monotonic()
-        arrived = list(self._readers.map(self._load_page, names, pages))
+        reads = [self._readers.submit(self._load_page, *place) for place in zip(names, pages, strict=False)]
+        wait(reads)  # all of them, even if one fails: the caller may give the pages away
+        arrived = [read.result() for read in reads]
         if count := [*arrived, False].index(False):
             self.speed.observe(count, started)
         return count

@@ -35,7 +35,7 @@ class HostMemory:
 
     def pin(self, may_grow: Callable[[], bool], usable: Callable[[list[int]], None]) -> None:
         """Start pinning. `usable` is told of each piece's pages. Those that `may_grow` denies stay out."""
-        started, pinned = monotonic(), []
+        started, pinned, short = monotonic(), [], threading.Event()
 
         def pin_piece(number: int) -> None:
             piece, first = self._pieces[number], number * self._piece_pages
@@ -44,6 +44,9 @@ class HostMemory:
                     _pin(piece, self._device_pages.device)
                 pinned.append(piece.numel())
                 usable(list(range(first, first + len(piece))))
+            elif not short.is_set():
+                short.set()
+                log.warning("the host tier stays below its size, since the machine's memory runs short")
             if number == len(self._pieces) - 1:
                 log.info("host tier: %.1f GiB after %.1f s", sum(pinned) / 2**30, monotonic() - started)
 

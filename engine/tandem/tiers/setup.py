@@ -18,6 +18,7 @@ DEFAULT_RATIO = 2.0
 DEFAULT_SHARE = 0.25  # of free memory
 # Workers that start together see the same free memory, so each stops growing when this share of it is left.
 LEFT_FREE = 0.5
+LEFT_FREE_IF_CHOSEN = GIB  # as much as the pieces that two workers pin at once
 HEADROOM = GIB // 4  # for the rest of the process to grow
 MAX_PAGES = 1 << 20  # the bookkeeping takes memory too
 
@@ -42,7 +43,8 @@ def open_tiers(pages: torch.Tensor, settings: EngineSettings) -> HostTier | None
     if settings.disk_cache_dir is not None:
         disk = DiskTier(Path(settings.disk_cache_dir).expanduser(), int(settings.disk_cache_gb * GIB), pages)
     chosen = settings.host_cache_gb is not None or settings.host_cache_ratio is not None
-    may_grow = None if chosen or not pages.is_cuda else lambda: free() > at_start * LEFT_FREE
+    floor = LEFT_FREE_IF_CHOSEN if chosen else at_start * LEFT_FREE
+    may_grow = (lambda: free() > floor) if pages.is_cuda else None  # a CPU's takes memory only as it fills
     return HostTier(HostMemory(pages, count), settings.host_cache_write, disk, may_grow)
 
 

@@ -34,8 +34,8 @@ class _Fetch:
     open: bool = True
     discarded: bool = False  # what it has read is not to be used
     resumed_at: float | None = None
-    # The first page that it lacks, and the fetches that lack it too: they wait, and then share its pages.
-    leads: bytes | None = None
+    # The first page of each read, and the fetches that lack one too: they wait, and then share its pages.
+    leads: list[bytes] = field(default_factory=list)
     followers: "list[_Fetch]" = field(default_factory=list)
 
 
@@ -99,6 +99,7 @@ class Fetches:
                 break
             self._need_pages.popleft()
             moved = True
+        self._scheduler.turned_away = self._need_pages[0].request if self._need_pages else None
         return moved
 
     def expire(self) -> None:
@@ -143,6 +144,7 @@ class Fetches:
             fetch.request.fetched += gained
             self.fetched_tokens += gained
             self._scheduler.advance(fetch.request, fetch.reading_to)
+            self._lead(fetch)
         fetch.reading_to = 0
         self._proceed(fetch)
 
@@ -155,11 +157,18 @@ class Fetches:
             return True
         if not scheduler.reserve(request, cached):
             return False
-        if lacked:
-            fetch.leads = lacked
-            self._leaders[lacked] = fetch
+        self._lead(fetch)
         self._proceed(fetch)
         return True
+
+    def _lead(self, fetch: _Fetch) -> None:
+        """Have later fetches wait for this one, if they lack the next whole page that it reads."""
+        request = fetch.request
+        if fetch.open and request.published < fetch.length // self._scheduler.page_size:
+            name = request.names[request.published]
+            if name not in self._leaders:
+                self._leaders[name] = fetch
+                fetch.leads.append(name)
 
     def _proceed(self, fetch: _Fetch) -> None:
         """Do whatever comes next for a fetch that something has happened to."""
@@ -185,9 +194,9 @@ class Fetches:
             return
         fetch.open = False
         self.tier.close(fetch.wanted)
-        if fetch.leads:
-            del self._leaders[fetch.leads]
-            self._need_pages += fetch.followers
+        for name in fetch.leads:
+            del self._leaders[name]
+        self._need_pages += fetch.followers
         if failure:
             self.failures += 1
             if monotonic() > self._warned_at + 1:  # a dead peer fails hundreds at once

@@ -46,6 +46,9 @@ LEASE_SECONDS = 10.0
 QUIET_SECONDS = 3.0  # how long a drained worker waits for peers that want its cache, unless it is dismissed
 STUCK_SECONDS = 120.0
 MAX_WAITING = 4096
+# Hidden states can be made faster than a router reads them, so steps wait for one that is this far behind.
+BEHIND_BYTES = 4 << 20
+BEHIND_SECONDS = 2.0  # but not for longer: a router that has stopped must not stop the others' streams
 
 
 @dataclass(slots=True, eq=False)
@@ -55,6 +58,14 @@ class RouterLink:
     load: Load | None = None  # as the loop last sent it
     watches: bool = False  # it asked before there was a loop
     dismissed: bool = False
+    behind_since: float | None = None
+
+    def is_catching_up(self) -> bool:
+        if self.connection.backlog_bytes < BEHIND_BYTES:
+            self.behind_since = None
+            return False
+        self.behind_since = self.behind_since or monotonic()
+        return monotonic() - self.behind_since < BEHIND_SECONDS
 
 
 class Loop:
@@ -92,6 +103,8 @@ class Loop:
         self._links, self._mooncake = links, mooncake
         self._turned_at = monotonic()
         self._quiet_since: float | None = None
+        self._stalled_since: float | None = None  # both paused and draining
+        self._router_behind = False
 
     def run(self) -> None:
         """Serve until `draining` is set and no work is left."""
@@ -106,16 +119,16 @@ class Loop:
                 expire_at = now + EXPIRY_SECONDS
                 self._expire()
             worked = bool(commands.running) and commands.advance()
-            worked |= engine.turn(not (self.paused or commands.holds_steps))
-            self._flush()
+            worked |= engine.turn(not (self.paused or commands.holds_steps or self._router_behind))
+            worked |= self._flush()
             worked |= not self.paused and self.fetches.reserve()
-            if self.draining and self._drained():
+            if self.draining and (self._drained() or self._cannot_finish()):
                 return
             if worked:
                 continue
             watching = engine.in_flight or (self.scheduler.has_tasks_to_watch and not self.paused)
             with suppress(Empty):
-                inbox.get(timeout=POLL_SECONDS if watching else EXPIRY_SECONDS)()
+                inbox.get(timeout=POLL_SECONDS if watching or self._router_behind else EXPIRY_SECONDS)()
 
     @property
     def stuck(self) -> bool:
@@ -247,16 +260,19 @@ class Loop:
             self.scheduler.end(request)
             self.fetches.abort(request)
 
-    def _flush(self) -> None:
+    def _flush(self) -> bool:
+        """Send the news. True if steps that waited for a router can go on."""
         self.leases.flush()
         if len(self.engine.in_flight) == 2:
-            return  # the next turn reads tokens, and one frame a step is enough
+            return False  # the next turn reads tokens, and one frame a step is enough
         self.watchers.flush()
-        load = self.load()
+        load, was_behind, self._router_behind = self.load(), self._router_behind, False
         for link in tuple(self._links):
             if link.client.has_news or load != link.load:
                 link.load = load
                 link.connection.send(encode(link.client.take(load)))
+            self._router_behind |= link.is_catching_up()
+        return was_behind and not self._router_behind
 
     def _expire(self) -> None:
         self.fetches.expire()
@@ -273,3 +289,14 @@ class Loop:
         self._quiet_since = self._quiet_since or monotonic()
         dismissed = all(link.dismissed for link in tuple(self._links)) and not (self.disk and self.disk.busy)
         return dismissed or monotonic() - self._quiet_since > QUIET_SECONDS
+
+    def _cannot_finish(self) -> bool:
+        """A paused worker that drains resumes itself for what routers leave with it, if it has its memory."""
+        if not self.paused or self.commands.running:
+            self._stalled_since = None
+            return False
+        self._stalled_since = self._stalled_since or monotonic()
+        if monotonic() - self._stalled_since < QUIET_SECONDS:
+            return False
+        self.paused = self.runner.residence.released
+        return self.paused
