@@ -90,9 +90,14 @@ def test_each_key_opens_its_own_routes_only(guarded):
 
 
 def test_only_an_admin_key_opens_admin_beyond_loopback():
-    Access(Keys(admin=("a",))).check("/admin/workers", b"bearer a", "2001:db8::1")
+    Access(Keys(admin=("a",))).check(
+        "/admin/workers", {b"authorization": b"bearer a", b"via": b"proxy"}, "2001:db8::1"
+    )
     with pytest.raises(ApiError, match="loopback"):
-        Access(Keys(api=("a",))).check("/admin/workers", b"Bearer a", "2001:db8::1")
+        Access(Keys(api=("a",))).check("/admin/workers", {b"authorization": b"Bearer a"}, "2001:db8::1")
+    for header in (b"origin", b"x-forwarded-for"):
+        with pytest.raises(ApiError, match="no proxy"):
+            Access(Keys()).check("/admin/pause", {header: b"127.0.0.1"}, "127.0.0.1")
 
 
 @pytest.mark.parametrize("value", ["", " \n", "schlüssel"])

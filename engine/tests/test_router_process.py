@@ -108,7 +108,7 @@ def test_admin_answers_on_loopback_only(peer, status):
         settings = RouterSettings(request_log="off")
         app = build_app("tiny", text_model(), settings, Keys(), Dispatcher(settings), wait_for_all=False)
         async with httpx.AsyncClient(transport=httpx.ASGITransport(app, client=(peer, 1))) as http:
-            return await http.get("http://router/admin/workers", headers={"x-forwarded-for": "127.0.0.1"})
+            return await http.get("http://router/admin/workers")
 
     assert asyncio.run(ask()).status_code == status
 

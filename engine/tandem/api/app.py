@@ -7,6 +7,7 @@ from typing import Any
 from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tandem.api.admin import admin_routes
 from tandem.api.errors import ApiError, unavailable
@@ -34,15 +35,16 @@ def build_app(
     return Gate(_routes(served, wait_for_all), Access(keys), log, tracer)
 
 
-def _routes(served: Served, wait_for_all: bool) -> FastAPI:
+def _routes(served: Served, wait_for_all: bool) -> ASGIApp:
     app = FastAPI(openapi_url=None)
     dispatcher, fleet = served.dispatcher, served.dispatcher.fleet
     card = {"id": served.name, "object": "model", "created": int(time.time()), "owned_by": "tandem"}
 
-    # Plain routes, matched first: they read their own bodies, and need nothing injected.
-    for path in [*ROUTES, *OTHER_PATHS]:
-        route, _ = ROUTES[OTHER_PATHS.get(path, path)]
-        app.add_route(path, served.endpoint(route), ["POST"])
+    # These read their own bodies, and need nothing injected.
+    posts = {path: served.endpoint(route) for path, (route, _) in ROUTES.items()}
+    posts |= {path: posts[same] for path, same in OTHER_PATHS.items()}
+    for path, endpoint in posts.items():
+        app.add_route(path, endpoint, ["POST"])
     app.get("/openapi.json")(openapi)
 
     def model_card() -> dict[str, Any]:
@@ -86,4 +88,12 @@ def _routes(served: Served, wait_for_all: bool) -> FastAPI:
         message = f"{error.detail}: {request.method} {request.scope['path']:.200}"
         return ApiError(message, status=error.status_code, headers=error.headers).response()
 
-    return app
+    async def route(scope: Scope, receive: Receive, send: Send) -> None:
+        """Passing FastAPI's layers, in and out, would be a good part of a short request's time."""
+        if scope["method"] == "POST" and (endpoint := posts.get(scope["path"])):
+            response = await endpoint(Request(scope, receive))
+            await response(scope, receive, send)
+        else:
+            await app(scope, receive, send)
+
+    return route

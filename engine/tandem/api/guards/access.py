@@ -3,11 +3,14 @@
 import hashlib
 import hmac
 import ipaddress
+from collections.abc import Mapping
 
 from tandem.api.errors import ApiError
 from tandem.config.keys import Keys
 
 OPEN_PATHS = frozenset({"/health", "/metrics", "/live", "/ready"})
+# A proxy or a browser on this machine calls from loopback on behalf of someone else.
+RELAYED = frozenset({b"origin", b"forwarded", b"via", b"x-forwarded-for", b"x-real-ip"})
 
 
 class Access:
@@ -15,8 +18,9 @@ class Access:
         self._api = [_digest(key.encode()) for key in keys.api]
         self._admin = [_digest(key.encode()) for key in keys.admin]
 
-    def check(self, path: str, authorization: bytes, peer: str | None) -> None:
+    def check(self, path: str, headers: Mapping[bytes, bytes], peer: str | None) -> None:
         """Raises ApiError, unless the request may go on to a path that is not open."""
+        authorization = headers.get(b"authorization", b"")
         if not path.startswith("/admin"):
             if self._api:
                 _require(self._api, authorization, "API")
@@ -25,6 +29,8 @@ class Access:
         # A dual-stack socket shows an IPv4 peer as ::ffff:a.b.c.d.
         elif not (peer and ipaddress.ip_address(peer.removeprefix("::ffff:")).is_loopback):
             raise ApiError("/admin answers on loopback only, unless an admin key is set", status=403)
+        elif not RELAYED.isdisjoint(headers):
+            raise ApiError("/admin answers no proxy and no web page, unless an admin key is set", status=403)
 
 
 def _digest(key: bytes) -> bytes:

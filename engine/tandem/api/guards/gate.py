@@ -44,7 +44,7 @@ class Gate:
 
         try:
             peer = scope["client"][0] if scope.get("client") else None
-            self._access.check(path, headers.get(b"authorization", b""), peer)
+            self._access.check(path, headers, peer)
             await self._app(scope, receive, send_named)
         except ApiError as error:
             exchange.error = error

@@ -16,7 +16,6 @@ from tandem.api.schema.generation import CompletionRequest
 from tandem.api.schema.native import CloseSession, GenerateRequest, OpenSession
 from tandem.api.schema.responses import ResponsesRequest
 
-# Paths are tried in order, so the busiest come first.
 ROUTES: dict[str, tuple[Callable[[Call], Awaitable[Response]], type[Body]]] = {
     "/v1/completions": (completions.completions, CompletionRequest),
     "/v1/chat/completions": (chat.chat, ChatRequest),
