@@ -10,9 +10,8 @@ from pathlib import Path
 
 from traffic import SHAPES, traffic
 
-from tandem.config.service import ServiceSpec
 from tandem.protocol.trace import read_trace
-from tandem_operator.simulator import report, timing
+from tandem_operator.simulator import report
 from tandem_operator.simulator.contest import Contest
 from tandem_operator.simulator.scenario import Requests, Scenario
 
@@ -26,7 +25,6 @@ def scenarios(args: argparse.Namespace) -> Iterator[tuple[str, Scenario]]:
     yield "Mooncake x5", Scenario(Requests.of(read_trace(args.mooncake)).scaled(5))
     for name in SHAPES:
         yield name.capitalize(), Scenario(traffic(name, args.seed))
-    yield "Azure x20, one mixed pool", Scenario(azure, ServiceSpec(model=timing.MODEL))
 
 
 def main() -> None:

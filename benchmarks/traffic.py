@@ -34,7 +34,6 @@ SHAPES: dict[str, tuple[Curve, Curve, Curve]] = {
     ),
     "bursts": (bursts(150, 225, 0.5, 2, (4, 11, 16, 24)), flat(1000), flat(200)),
     "spikes": (bursts(100, 300, 0.02, 2, (4, 11, 16, 24)), flat(1000), flat(200)),
-    "steady": (flat(200), flat(1000), flat(200)),
 }
 
 
