@@ -90,8 +90,9 @@ class Reconciler:
             target, decided = replace(target, sizes=advice.after), advice.reasons
 
         problem = find_problem(observed)
-        no_key = self._give_key(service, problem)
-        done, refusal = self._carry_out(changes(target, observed, drain_cost), observed)
+        due = changes(target, observed, drain_cost)
+        no_key = self._give_key(service, problem, any(change.verb == "create" for change in due))
+        done, refusal = self._carry_out(due, observed)
         flipped = bool(advice and advice.flips)
         if done:
             events += undone_edits(spec, observed)
@@ -127,10 +128,10 @@ class Reconciler:
             observed, children=[moved.get(each["metadata"]["uid"], each) for each in observed.children]
         )
 
-    def _give_key(self, service: Object, problem: Problem | None) -> Problem | None:
-        """We may not read Secrets, so we learn that this one was deleted when a pod misses it."""
+    def _give_key(self, service: Object, problem: Problem | None, new_pod: bool) -> Problem | None:
+        """We may not read Secrets, so we offer it again for a new worker, or a pod that misses it."""
         known, name = self._known[key_of(service)], worker_key_secret(service["metadata"]["name"]).name
-        if known.has_key and not (problem and name in problem.message):
+        if known.has_key and not new_pod and not (problem and name in problem.message):
             return None
         try:
             self._client.create(children.worker_key(service, self._keys.of(key_of(service))))
