@@ -164,6 +164,8 @@ def test_a_free_choice_of_tools_binds_only_strict_calls_and_a_format(form):
         ({"ebnf": 'root ::= "a'}, "`ebnf`"),
         ({"regex": "a", "guided_choice": ["a"]}, "give one"),
         ({"structural_tag": TAGS | {"triggers": ["z"]}}, "no trigger"),
+        ({"response_format": {"type": "json_object", "json_schema": {"schema": {}}}}, "type json_schema"),
+        ({"response_format": {"type": "text", "triggers": ["<"]}}, "type structural_tag"),
     ],
 )
 def test_a_grammar_that_cannot_be_enforced_is_refused_with_its_cause(fields, cause):

@@ -25,6 +25,8 @@ FORMAT_FIELDS = frozenset(
         "structural_tag",
     }
 )
+# Under another type, these fields of `response_format` would be dropped without a word.
+TYPE_OF_FIELD = {"json_schema": "json_schema", "structures": "structural_tag", "triggers": "structural_tag"}
 
 
 class Grammar(NamedTuple):
@@ -89,7 +91,11 @@ def _format_of(request: Generation) -> Format | None:
     ]
     if outputs := request.structured_outputs:
         given += [Format(kind, value, "structured_outputs") for kind, value in outputs if value is not False]
-    if (form := request.response_format) and form.type != "text":
+    if form := request.response_format:
+        for field, kind in TYPE_OF_FIELD.items():
+            if getattr(form, field) and form.type != kind:
+                raise ApiError(f"`response_format.{field}` needs the type {kind}", "response_format")
+    if form and form.type != "text":
         if form.type == "json_schema" and not form.json_schema:
             raise ApiError("`response_format` of type json_schema needs a schema", "response_format")
         values = {
