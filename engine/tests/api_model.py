@@ -51,7 +51,7 @@ def tool_model():
     )
     tokenizer.chat_template = TEMPLATE
     tokenizer.save_pretrained(folder)
-    (folder / "config.json").write_text('{"model_type": "llama", "hidden_size": 20000}')
+    (folder / "config.json").write_text('{"model_type": "llama", "hidden_size": 20000, "head_dim": 64}')
     (folder / "generation_config.json").write_text(
         json.dumps({"temperature": 0.5, "top_k": 20, "top_p": None})
     )
