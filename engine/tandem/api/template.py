@@ -21,6 +21,7 @@ from tandem.config.router import RouterSettings
 from tandem.config.text_file import read_text
 
 TOOLS_NOTE = "These tools can be called:\n{tools}\n\nTo call one, write:\n{example}"
+NULL_TEST = re.compile(r"""(content['"\]]*)(?= is (not )?none)""")
 
 
 class Template:
@@ -70,6 +71,9 @@ class Template:
             if tools and not options["tools"]:
                 chat = self._with_tools(chat, tools)
             try:
+                if self._wants_null:  # newer transformers drop a null, and the template then skips the calls
+                    source = self._auto.get_chat_template(self._custom, options["tools"])
+                    options["chat_template"] = NULL_TEST.sub(r"\1|default(none)", source)
                 return self._auto.apply_chat_template(chat, tokenize=False, **options)
             except Exception as error:  # a program may raise anything
                 problem = problem or error
