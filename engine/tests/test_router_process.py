@@ -73,7 +73,8 @@ def test_an_idle_router_is_small_and_holds_no_torch_and_finds_workers_by_name():
         assert psutil.Process(router.process.pid).memory_info().rss < 400e6
         assert "libtorch" not in Path(f"/proc/{router.process.pid}/maps").read_text()
         forwarded = router.http.get("/admin/workers", headers={"x-forwarded-for": "192.0.2.1"})
-        assert forwarded.status_code == 200, "the header replaced the peer's address"
+        assert forwarded.status_code == 403, "a proxy on this host opened /admin to its own clients"
+        assert router.http.get("/admin/workers").status_code == 200
     worker.close()
 
 
