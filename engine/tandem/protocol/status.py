@@ -7,7 +7,8 @@ from msgspec import Struct
 from tandem.config.engine import Role
 from tandem.protocol.options import Abilities
 
-State = Literal["starting", "ready", "draining", "dead"]
+# A "follower" is another node of a worker that spans several. It takes no request.
+State = Literal["starting", "ready", "draining", "dead", "follower"]
 
 
 class Load(Struct, omit_defaults=True):
@@ -52,3 +53,5 @@ class Status(Struct, tag=True):
     progress: str = ""  # while starting: what it is doing, in words
     capacity: Capacity | None = None  # once loaded
     revision: str = ""  # neither pages nor streams pass between workers that differ in it
+    # host:port of its other data-parallel ranks, each a worker endpoint with its own id, cache and link
+    ranks: list[str] = []
