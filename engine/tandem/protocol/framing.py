@@ -15,7 +15,7 @@ M = TypeVar("M")
 ROUTER_PATH = "/link/router"
 UPGRADE = "tandem/1"
 WORKER_KEY = "TANDEM_WORKER_KEY"  # the variable; a command line is there for anyone to read
-MAX_FRAME_BYTES = 64 << 20
+MAX_FRAME_BYTES = 160 << 20  # a request's pixels have room
 
 
 class FrameError(ValueError):

@@ -21,6 +21,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from tandem.protocol.media import Media
 from tandem.protocol.options import Options, Result
 from tandem.protocol.status import Load, Status
 
@@ -68,6 +69,7 @@ class Submit(Struct, tag=True, omit_defaults=True):
     priority: int = 0  # lower is sooner
     cache_salt: str = ""  # requests share pages only with those of the same salt
     last_resort: bool = False  # no other worker is left for it, so one that is draining takes it too
+    media: tuple[Media, ...] = ()  # in the order of their tokens
 
 
 class Resume(Struct, tag=True):

@@ -9,6 +9,8 @@ from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
+from tandem.protocol.media import Sight
+
 MAX_TOP_LOGPROBS = 128
 MAX_LOGIT_BIAS = 100.0
 MAX_GRAMMAR_BYTES = 4 << 20
@@ -78,3 +80,4 @@ class Abilities(Struct, frozen=True, omit_defaults=True):
     labels: tuple[str, ...] = ()  # a classifier's pooled row holds one logit for each
     activation: Literal["none", "sigmoid", "softmax"] = "none"  # that makes scores of those logits
     processors: tuple[str, ...] = ()  # the names that a request may pick
+    sight: Sight | None = None  # if it takes pictures
