@@ -124,6 +124,27 @@ spec:
                     exclusiveMinimum: true
                     maximum: 1
                     type: number
+                  tp:
+                    description: 'Tensor parallelism: ranks that share each layer''s heads and matrices. Default:
+                      `1`.'
+                    maximum: 256
+                    minimum: 1
+                    type: integer
+                  pp:
+                    description: 'Pipeline parallelism: stages that share the layers. Default: `1`.'
+                    maximum: 256
+                    minimum: 1
+                    type: integer
+                  dp:
+                    description: 'Data parallelism: replicas with requests and a cache of their own. Default: `1`.'
+                    maximum: 1024
+                    minimum: 1
+                    type: integer
+                  ep:
+                    description: 'Expert parallelism: 1, or tp x dp to spread the experts over a stage''s ranks.
+                      Default: `1`.'
+                    minimum: 1
+                    type: integer
                   maxRunning:
                     description: 'Most requests that a worker runs at once. Default: `512`.'
                     maximum: 4096
@@ -333,6 +354,28 @@ spec:
                         exclusiveMinimum: true
                         maximum: 1
                         type: number
+                      tp:
+                        description: 'Tensor parallelism: ranks that share each layer''s heads and matrices. Default:
+                          `1`.'
+                        maximum: 256
+                        minimum: 1
+                        type: integer
+                      pp:
+                        description: 'Pipeline parallelism: stages that share the layers. Default: `1`.'
+                        maximum: 256
+                        minimum: 1
+                        type: integer
+                      dp:
+                        description: 'Data parallelism: replicas with requests and a cache of their own. Default:
+                          `1`.'
+                        maximum: 1024
+                        minimum: 1
+                        type: integer
+                      ep:
+                        description: 'Expert parallelism: 1, or tp x dp to spread the experts over a stage''s ranks.
+                          Default: `1`.'
+                        minimum: 1
+                        type: integer
                       maxRunning:
                         description: 'Most requests that a worker runs at once. Default: `512`.'
                         maximum: 4096
@@ -466,6 +509,28 @@ spec:
                         exclusiveMinimum: true
                         maximum: 1
                         type: number
+                      tp:
+                        description: 'Tensor parallelism: ranks that share each layer''s heads and matrices. Default:
+                          `1`.'
+                        maximum: 256
+                        minimum: 1
+                        type: integer
+                      pp:
+                        description: 'Pipeline parallelism: stages that share the layers. Default: `1`.'
+                        maximum: 256
+                        minimum: 1
+                        type: integer
+                      dp:
+                        description: 'Data parallelism: replicas with requests and a cache of their own. Default:
+                          `1`.'
+                        maximum: 1024
+                        minimum: 1
+                        type: integer
+                      ep:
+                        description: 'Expert parallelism: 1, or tp x dp to spread the experts over a stage''s ranks.
+                          Default: `1`.'
+                        minimum: 1
+                        type: integer
                       maxRunning:
                         description: 'Most requests that a worker runs at once. Default: `512`.'
                         maximum: 4096
@@ -599,6 +664,28 @@ spec:
                         exclusiveMinimum: true
                         maximum: 1
                         type: number
+                      tp:
+                        description: 'Tensor parallelism: ranks that share each layer''s heads and matrices. Default:
+                          `1`.'
+                        maximum: 256
+                        minimum: 1
+                        type: integer
+                      pp:
+                        description: 'Pipeline parallelism: stages that share the layers. Default: `1`.'
+                        maximum: 256
+                        minimum: 1
+                        type: integer
+                      dp:
+                        description: 'Data parallelism: replicas with requests and a cache of their own. Default:
+                          `1`.'
+                        maximum: 1024
+                        minimum: 1
+                        type: integer
+                      ep:
+                        description: 'Expert parallelism: 1, or tp x dp to spread the experts over a stage''s ranks.
+                          Default: `1`.'
+                        minimum: 1
+                        type: integer
                       maxRunning:
                         description: 'Most requests that a worker runs at once. Default: `512`.'
                         maximum: 4096

@@ -56,6 +56,16 @@ class EngineSettings(Settings):
     gpu_memory_fraction: float = Field(
         0.94, gt=0, le=1, description="Share of the GPU's memory that one worker may take."
     )
+    tp: int = Field(
+        1, ge=1, le=256, description="Tensor parallelism: ranks that share each layer's heads and matrices."
+    )
+    pp: int = Field(1, ge=1, le=256, description="Pipeline parallelism: stages that share the layers.")
+    dp: int = Field(
+        1, ge=1, le=1024, description="Data parallelism: replicas with requests and a cache of their own."
+    )
+    ep: int = Field(
+        1, ge=1, description="Expert parallelism: 1, or tp x dp to spread the experts over a stage's ranks."
+    )
     max_running: int = Field(512, ge=1, le=4096, description="Most requests that a worker runs at once.")
     step_tokens: int | None = Field(
         None, ge=1, description="Most tokens computed in one step. Default: 8192 on a GPU, 512 on a CPU."

@@ -31,6 +31,8 @@ class Batch(NamedTuple):
 
 
 class Attention:
+    token_values = 0  # activations that a token needs here, beyond those of the products around it
+
     def __init__(
         self,
         index: int,
@@ -41,6 +43,7 @@ class Attention:
         kernels: Suite,
     ) -> None:
         self.shape, self.softmax = shape, softmax
+        self.cache_shape = (2, shape.kv_heads, shape.head_dim)  # of its slice of a page: planes, heads, width
         self._index, self._rotary, self._norms, self._kernels = index, rotary, norms, kernels
 
     def __call__(self, qkv: Tensor, batch: Batch) -> Tensor:

@@ -1,11 +1,25 @@
-"""Where a model gets its layers from, so that it needs to know no device, type or kernel."""
+"""Where a model gets its layers from, so that it needs to know no device, type, format, rank or kernel.
+
+A model states whole sizes, and which way a matrix may be cut. It gets this rank's share.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from itertools import accumulate
+from typing import Literal
 
 import torch
 from torch import Tensor
 
 from tandem.layers.attention import Attention, HeadShape
+from tandem.layers.embedding import Embedding, Logits
 from tandem.layers.experts import Mixture, Shared
+from tandem.layers.formats.plain import Format
 from tandem.layers.linear import Linear
+from tandem.layers.share import ShardingError, Share, even_part, places
+from tandem.parallel.ranks import Ranks
+from tandem.weights.checkpoint import Read, Renamed
 from tandem_kernels.activation import Activation
 from tandem_kernels.attention import Softmax
 from tandem_kernels.experts import Experts
@@ -14,6 +28,8 @@ from tandem_kernels.norm import Norm
 from tandem_kernels.rope import Rotary
 from tandem_kernels.suite import Suite
 
+Split = Literal["outputs", "inputs"]
+
 
 class Parts:
     """Makes layers with empty weights, and notes which tensor of the checkpoint fills each.
@@ -21,12 +37,24 @@ class Parts:
     On the "meta" device it only measures.
     """
 
-    def __init__(self, device: torch.device, dtype: torch.dtype, kernels: Suite) -> None:
+    def __init__(
+        self,
+        device: torch.device,
+        dtype: torch.dtype,
+        kernels: Suite,
+        format: Format | None = None,
+        ranks: Ranks | None = None,
+    ) -> None:
         self.device, self.dtype, self.kernels = device, dtype, kernels
+        self.format, self.ranks = format or Format(), ranks or Ranks()
         self.targets: dict[str, Tensor] = {}
+        self.readers: dict[str, Read] = {}  # for the targets that are not simply the tensor of their name
         self.linears: list[Linear] = []
+        self.head: Linear | None = None  # the one of them that gives logits
         self.attentions: list[Attention] = []
         self.mixtures: list[Mixture] = []
+        self.padding = torch.empty(0)  # once there is a runner: a value a token of the step, < 0 for padding
+        self._rename: Callable[[str], str] | None = None
 
     @property
     def weight_bytes(self) -> int:
@@ -35,55 +63,114 @@ class Parts:
     @property
     def token_values(self) -> int:
         """About the most activations that one token of a step needs at a time."""
-        shapes = [linear.product.weight.shape for linear in self.linears[:-1]]
+        shapes = [linear.product.weight.shape for linear in self.linears if linear is not self.head]
         widest = [outputs * 3 // 2 for outputs, _ in shapes]
         widest += [m.experts.chosen * sum(m.experts.down.shape[1:]) for m in self.mixtures]
+        widest += [attention.token_values for attention in self.attentions]
         return max(widest) + 4 * shapes[0][1]
 
+    def empty(self, *shape: int) -> Tensor:
+        return torch.empty(shape, dtype=self.dtype, device=self.device)
+
+    def want(self, key: str, target: Tensor, read: Read | None = None) -> Tensor:
+        """Have `target` filled with the checkpoint's tensor `key`, or with what `read` makes of others."""
+        if rename := self._rename:
+            key, read = rename(key), read and partial(_read_renamed, read, rename)
+        self.targets[key] = target
+        if read:
+            self.readers[key] = read
+        return target
+
+    @contextmanager
+    def within(self, rename: Callable[[str], str]) -> Iterator[None]:
+        """For a model inside another: `rename` gives the checkpoint's name for each name that it uses."""
+        self._rename = rename
+        try:
+            yield
+        finally:
+            self._rename = None
+
+    def stored_name(self, name: str) -> str:
+        return self._rename(name) if self._rename else name
+
     def tensor(self, name: str, *shape: int) -> Tensor:
-        self.targets[name] = self._empty(*shape)
-        return self.targets[name]
+        """Whole on every rank."""
+        return self.want(name, self.empty(*shape))
 
     def norm(self, name: str, width: int, eps: float, offset: float = 0.0) -> Norm:
         return Norm(self.tensor(f"{name}.weight", width), eps, offset)
 
+    def layers(self, count: int) -> range:
+        """The layers of this rank's stage."""
+        stages = self.ranks.pipeline
+        if count < stages.size:
+            raise ShardingError(f"{count} layers cannot fill {stages.size} stages")
+        # Counted from the end, so that the last stage, which has the logits too, never has the most.
+        own = even_part(count, stages.size, stages.size - 1 - stages.index)
+        return range(count - own.stop, count - own.start)
+
+    def share(self, count: int) -> range:
+        """This rank's heads. Where there are fewer than ranks, several ranks hold each."""
+        group = self.ranks.tensor
+        if count % group.size and group.size % count:
+            raise ShardingError(f"{count} heads cannot be shared evenly among {group.size} ranks")
+        first = count * group.index // group.size
+        return range(first, first + max(1, count // group.size))
+
     def linear(
         self,
-        outputs: dict[str, int],
+        outputs: Mapping[str, int | tuple[int, ...]],
         inputs: int,
         bias: bool = False,
         norm: Norm | None = None,
         gated: Activation | None = None,
+        split: Split | None = None,
+        unit: int = 1,
     ) -> Linear:
-        """One product for the checkpoint's matrices in `outputs`: side by side, or gate and up."""
+        """One product for the checkpoint's matrices in `outputs`: side by side, or gate and up.
 
-        def joined(suffix: str, *shape: int) -> Tensor:
-            whole = self._empty(sum(outputs.values()), *shape)
-            pieces = (whole[0::2], whole[1::2]) if gated else whole.split(list(outputs.values()))
-            self.targets |= {f"{name}.{suffix}": piece for name, piece in zip(outputs, pieces, strict=True)}
-            return whole
-
-        return self.linear_of(
-            Product(joined("weight", inputs), joined("bias") if bias else None, norm, gated)
-        )
-
-    def stacked_gated_linear(
-        self, name: str, inner: int, inputs: int, norm: Norm, gated: Activation
-    ) -> Linear:
-        """From one matrix of the checkpoint, in which gate rows precede up rows."""
-        weight = self._empty(2 * inner, inputs)
-        self.targets[f"{name}.weight"] = weight.view(inner, 2, inputs).transpose(0, 1)
-        return self.linear_of(Product(weight, None, norm, gated))
+        A tuple gives the sizes of matrices that the checkpoint stacks in one. `split` is the side that ranks
+        share, in whole heads of `unit` values. One that is split by inputs sums its result over the ranks.
+        """
+        group = self.ranks.tensor
+        if split == "inputs" and inputs // unit < group.size:
+            raise ShardingError(f"{inputs // unit} heads are too few for {group.size} ranks")
+        shares = [self._share(name, sizes, inputs, split, unit) for name, sizes in outputs.items()]
+        biases = None
+        if bias and not (split == "inputs" and group.index):
+            biases = self.empty(sum(share.outputs for share in shares))
+            for share, place in zip(shares, places(biases, shares, gated), strict=True):
+                self.want(
+                    f"{share.name}.bias", place, None if share.outputs == share.shape[0] else share.bias
+                )
+        self.linears.append(linear := self.format.linear(self, shares, biases, norm, gated))
+        if split == "inputs" and group.size > 1:
+            linear.summed = group
+        return linear
 
     def linear_of(self, product: Product) -> Linear:
         self.linears.append(Linear(product, self.kernels))
         return self.linears[-1]
 
+    def embedding(self, name: str, vocab_size: int, hidden: int) -> Embedding:
+        share = self._share(name, vocab_size, hidden, "outputs", 1)
+        weight = self.empty(share.outputs, hidden)
+        self.want(f"{name}.weight", weight, None if share.is_whole else share.weight)
+        return Embedding(weight, vocab_size, self.ranks.tensor)
+
+    def logits(self, matrix: str | Embedding, vocab_size: int, hidden: int, norm: Norm) -> Logits:
+        """From a matrix of the checkpoint, or tied to the embedding."""
+        if isinstance(matrix, Embedding):
+            self.head = self.linear_of(Product(matrix.weight, norm=norm))
+        else:
+            self.head = self.linear({matrix: vocab_size}, hidden, norm=norm, split="outputs")
+        return Logits(self.head, vocab_size, self.ranks.tensor)
+
     def expert_weights(
         self, name: str, matrices: tuple[str, str, str], count: int, hidden: int, inner: int
     ) -> tuple[Tensor, Tensor]:
         """Up and down weights, from the gate, up and down `matrices` that each expert has by itself."""
-        up, down = self._empty(count, 2 * inner, hidden), self._empty(count, hidden, inner)
+        up, down = self.empty(count, 2 * inner, hidden), self.empty(count, hidden, inner)
         for expert in range(count):
             pieces = (up[expert, 0::2], up[expert, 1::2], down[expert])
             self.targets |= {
@@ -95,7 +182,7 @@ class Parts:
         self, up_name: str, down_name: str, count: int, hidden: int, inner: int
     ) -> tuple[Tensor, Tensor]:
         """The same from two tensors for all experts, in the first of which gate rows precede up rows."""
-        up = self._empty(count, 2 * inner, hidden)
+        up = self.empty(count, 2 * inner, hidden)
         self.targets[f"{up_name}.weight"] = up.view(count, inner, 2, hidden).transpose(1, 2)
         return up, self.tensor(f"{down_name}.weight", count, hidden, inner)
 
@@ -108,9 +195,6 @@ class Parts:
         )
         return self.mixtures[-1]
 
-    def _empty(self, *shape: int) -> Tensor:
-        return torch.empty(shape, dtype=self.dtype, device=self.device)
-
     def attention(
         self,
         shape: HeadShape,
@@ -118,6 +202,26 @@ class Parts:
         norms: tuple[Norm, Norm] | None,
         softmax: Softmax,
     ) -> Attention:
-        """The next attention layer. Each has its own slice of every page."""
-        self.attentions.append(Attention(len(self.attentions), shape, rotary, norms, softmax, self.kernels))
+        """The next attention layer, with this rank's heads. Each has its own slice of every page."""
+        own = HeadShape(len(self.share(shape.heads)), len(self.share(shape.kv_heads)), shape.head_dim)
+        self.attentions.append(Attention(len(self.attentions), own, rotary, norms, softmax, self.kernels))
         return self.attentions[-1]
+
+    def _share(
+        self, name: str, sizes: int | tuple[int, ...], inputs: int, split: Split | None, unit: int
+    ) -> Share:
+        def held(size: int, side: Split, first: int = 0) -> range:
+            if side != split:
+                return range(first, first + size)
+            group = self.ranks.tensor
+            units = self.share(size // unit) if unit > 1 else even_part(size, group.size, group.index)
+            return range(first + units.start * unit, first + units.stop * unit)
+
+        stacked = (sizes,) if isinstance(sizes, int) else sizes
+        firsts = accumulate(stacked, initial=0)
+        rows = tuple(held(size, "outputs", first) for size, first in zip(stacked, firsts, strict=False))
+        return Share(name, (sum(stacked), inputs), rows, held(inputs, "inputs"))
+
+
+def _read_renamed(read: Read, rename: Callable[[str], str], stored: Mapping[str, Tensor]) -> Tensor:
+    return read(Renamed(stored, rename))

@@ -4,16 +4,15 @@ from collections.abc import Callable
 from functools import cache, partial
 from typing import Any, NamedTuple, Protocol
 
-import torch
 from torch import Tensor
 
 from tandem.config.errors import SetupError
 from tandem.layers.attention import Batch, HeadShape
 from tandem.layers.parts import Parts
 from tandem.layers.rotary import rotary_angles
+from tandem.models.decoder import Decoder, Ends
 from tandem_kernels.activation import Activation
 from tandem_kernels.attention import Softmax
-from tandem_kernels.matmul import Product
 from tandem_kernels.norm import Norm
 from tandem_kernels.rope import Rotary
 
@@ -37,14 +36,11 @@ class Mlp:
         after: str = "",
     ) -> None:
         hidden, inner, bias = config.hidden_size, config.intermediate_size, getattr(config, "mlp_bias", False)
+        names: dict[str, int | tuple[int, ...]] = {f"{at}.mlp.gate_proj": inner, f"{at}.mlp.up_proj": inner}
         if stacked:
-            self.up = parts.stacked_gated_linear(
-                f"{at}.mlp.gate_up_proj", inner, hidden, norm, activation(config)
-            )
-        else:
-            names = {f"{at}.mlp.gate_proj": inner, f"{at}.mlp.up_proj": inner}
-            self.up = parts.linear(names, hidden, bias, norm, activation(config))
-        self.down = parts.linear({f"{at}.mlp.down_proj": hidden}, inner, bias)
+            names = {f"{at}.mlp.gate_up_proj": (inner, inner)}
+        self.up = parts.linear(names, hidden, bias, norm, activation(config), split="outputs")
+        self.down = parts.linear({f"{at}.mlp.down_proj": hidden}, inner, bias, split="inputs")
         if after:
             self.down.after = parts.norm(f"{at}.{after}", hidden, norm.eps, norm.offset)
 
@@ -76,16 +72,17 @@ class Layer:
         norm = partial(parts.norm, eps=config.rms_norm_eps, offset=float(family.gemma))
         bias = getattr(config, "attention_bias", False)
         qkv_bias = getattr(config, "qkv_bias", family.qkv_bias) or bias
+        by_heads = partial(parts.linear, unit=shape.head_dim)
 
-        names = {f"{attn}.q_proj": q, f"{attn}.k_proj": kv, f"{attn}.v_proj": kv}
+        names: dict[str, Any] = {f"{attn}.q_proj": q, f"{attn}.k_proj": kv, f"{attn}.v_proj": kv}
         if family.stacked_qkv:
-            names = {f"{attn}.qkv_proj": q + 2 * kv}
-        self.qkv = parts.linear(names, hidden, qkv_bias, norm(f"{at}.input_layernorm", hidden))
+            names = {f"{attn}.qkv_proj": (q, kv, kv)}
+        self.qkv = by_heads(names, hidden, qkv_bias, norm(f"{at}.input_layernorm", hidden), split="outputs")
         norms = None
         if family.qk_norm:
             norms = (norm(f"{attn}.q_norm", shape.head_dim), norm(f"{attn}.k_norm", shape.head_dim))
         self.attention = parts.attention(shape, rotary, norms, _softmax(config, family, index, shape))
-        self.out = parts.linear({f"{attn}.o_proj": hidden}, q, bias and family.out_bias)
+        self.out = by_heads({f"{attn}.o_proj": hidden}, q, bias and family.out_bias, split="inputs")
         self.out.scale = getattr(config, "residual_multiplier", 1.0)
         if family.after_attention:
             self.out.after = norm(f"{at}.{family.after_attention}", hidden)
@@ -101,11 +98,12 @@ class Layer:
         self.feed_forward.add_to(x)
 
 
-class Llama:
+class Llama(Decoder):
     def __init__(self, config: Any, context: int, parts: Parts, family: Family) -> None:
-        hidden, heads, vocab = config.hidden_size, config.num_attention_heads, config.vocab_size
+        hidden, heads = config.hidden_size, config.num_attention_heads
         head_dim = getattr(config, "head_dim", None) or hidden // heads
         shape = HeadShape(heads, config.num_key_value_heads, head_dim)
+        kinds = getattr(config, "layer_types", None) or [None] * config.num_hidden_layers
 
         @cache
         def rotary(kind: str | None) -> Rotary:
@@ -113,41 +111,17 @@ class Llama:
                 rotary_angles(config, head_dim, context, parts.device, kind), family.turns_neighbours
             )
 
-        self.vocab_size, self.width = vocab, hidden
-        self.embedding = parts.tensor("model.embed_tokens.weight", vocab, hidden)
-        self.embedding_scale = getattr(config, "embedding_multiplier", hidden**0.5 if family.gemma else 1.0)
-        self.layers = []
-        for index, kind in enumerate(
-            getattr(config, "layer_types", None) or [None] * config.num_hidden_layers
-        ):
-            angles = rotary(kind if kind in config.rope_parameters else None)
-            self.layers.append(Layer(config, family, index, shape, angles, parts))
-        tied = config.tie_word_embeddings
-        self.norm = parts.norm("model.norm", hidden, config.rms_norm_eps, float(family.gemma))
-        weight = self.embedding if tied else parts.tensor("lm_head.weight", vocab, hidden)
-        self.logits = parts.linear_of(Product(weight, norm=self.norm))
-        self.logits.scale = 1 / getattr(config, "logits_scaling", 1.0)
-        self.logit_cap = getattr(config, "final_logit_softcapping", None)
-        self._normalise = parts.kernels.rms_norm
+        def layer(index: int) -> Layer:
+            angles = rotary(kinds[index] if kinds[index] in config.rope_parameters else None)
+            return Layer(config, family, index, shape, angles, parts)
 
-    def body(self, batch: Batch) -> tuple[Tensor, ...]:
-        x = torch.embedding(self.embedding, batch.inputs.tokens)
-        if self.embedding_scale != 1:
-            x *= self.embedding_scale
-        for layer in self.layers[:-1]:
-            layer.finish(x, layer.attend(x, batch))
-        return x, self.layers[-1].attend(x, batch)
-
-    def head(self, *state: Tensor, out: Tensor | None = None) -> Tensor:
-        x, attended = state
-        self.layers[-1].finish(x, attended)
-        logits = self.logits(x, out)
-        return logits.div_(self.logit_cap).tanh_().mul_(self.logit_cap) if self.logit_cap else logits
-
-    def hidden(self, *state: Tensor) -> Tensor:
-        x, attended = state
-        self.layers[-1].finish(x, attended)
-        return self._normalise(x, self.norm)
+        ends = Ends(
+            embedding_scale=getattr(config, "embedding_multiplier", hidden**0.5 if family.gemma else 1.0),
+            norm_offset=float(family.gemma),
+            logit_scale=1 / getattr(config, "logits_scaling", 1.0),
+            logit_cap=getattr(config, "final_logit_softcapping", None),
+        )
+        super().__init__(config, parts, layer, ends)
 
 
 def activation(config: Any) -> Activation:

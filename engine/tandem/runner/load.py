@@ -1,6 +1,5 @@
 """From a model's name and settings to a runner that is ready for its first step."""
 
-import importlib.util
 import logging
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -14,10 +13,8 @@ from llguidance import LLTokenizer
 
 from tandem.config.engine import EngineSettings
 from tandem.config.errors import SetupError
-from tandem.layers.backends import flashinfer
-from tandem.layers.backends.base import Backend
-from tandem.layers.backends.plain import PlainBackend
-from tandem.layers.backends.triton import TritonBackend
+from tandem.layers.backends.choose import choose_backend
+from tandem.layers.formats import choose_format
 from tandem.layers.parts import Parts
 from tandem.layers.rotary import context_limit
 from tandem.models.base import Model
@@ -76,12 +73,13 @@ def load_model(name: str, settings: EngineSettings, progress: Progress) -> Loade
     progress("reading the config")
     make, config = read_config(model_folder(name, weights=False))
     dtype, context = _dtype(config, device, settings), _context(make, config, settings)
-    measure = Parts(torch.device("meta"), dtype, kernels)
+    format = choose_format(config, settings)
+    measure = Parts(torch.device("meta"), dtype, kernels, format)
     make(config, 1, measure)
     memory.check_weights_fit(measure.weight_bytes, device, settings)
 
     progress("fetching the weights")
-    folder, parts = model_folder(name, weights=True), Parts(device, dtype, kernels)
+    folder, parts = model_folder(name, weights=True), Parts(device, dtype, kernels, format)
     if getattr(config, "tie_word_embeddings", False) and has_own_head(folder):
         config.tie_word_embeddings = False  # as transformers has it
     model = make(config, context, parts)
@@ -92,7 +90,7 @@ def load_model(name: str, settings: EngineSettings, progress: Progress) -> Loade
         vocabulary = ThreadPoolExecutor(1, "vocabulary").submit(load_vocabulary, folder, model.vocab_size)
     if device.type == "cuda":
         torch.cuda.synchronize()  # the readers' streams write into memory that this one may have used
-    stored.copy_to(parts.targets, lambda share: progress(f"loading the weights, {share:.0%}"))
+    stored.copy_to(parts.targets, lambda share: progress(f"loading the weights, {share:.0%}"), parts.readers)
     meaning: tuple[object, ...] = (dtype,)
     if softmaxes := [layer.softmax for layer in parts.attentions]:
         meaning += (sorted(config.rope_parameters.items()), config.rms_norm_eps, softmaxes)
@@ -108,10 +106,11 @@ def make_runner(loaded: Loaded, settings: EngineSettings, progress: Progress) ->
     if isinstance(model, Bert):
         assert pooler
         return _encoder_runner(loaded, model, pooler, settings)
-    device, kernels, shape = parts.device, parts.kernels, parts.attentions[0].shape
+    device, kernels = parts.device, parts.kernels
+    planes, kv_heads, width = parts.attentions[0].cache_shape
     page_size, step_tokens = PAGE_SIZE[device.type], settings.step_tokens or STEP_TOKENS[device.type]
     rows = min(settings.max_running, step_tokens)
-    page_shape = (len(parts.attentions), 2, shape.kv_heads, page_size, shape.head_dim)
+    page_shape = (len(parts.attentions), planes, kv_heads, page_size, width)
     page_bytes = int(np.prod(page_shape)) * parts.dtype.itemsize
     if device.type == "cuda" and not pooler and parts.weight_bytes > TUNED_FROM_BYTES:
         progress("tuning kernels (seconds the first time; `tandem warmup` does it ahead)")
@@ -119,7 +118,8 @@ def make_runner(loaded: Loaded, settings: EngineSettings, progress: Progress) ->
     # Rows take memory by the context, so they are made no longer than any cache could be.
     row_tokens = min(context, memory.free_bytes(device, settings) // page_bytes * page_size + page_size)
     state = DeviceState(rows, row_tokens, page_size, step_tokens, model.vocab_size, device, kernels)
-    backend = _backend(parts, state, page_size, settings, progress)
+    parts.padding = state.inputs.slots
+    backend = choose_backend(parts, state, page_size, settings, progress)
 
     free = memory.free_bytes(device, settings) - _working_bytes(parts, model.vocab_size, rows, step_tokens)
     pages, longest = memory.size_cache(free, page_bytes, page_size, context, device, settings)
@@ -188,7 +188,8 @@ def tune_products(parts: Parts, settings: EngineSettings) -> tuning.Timings:
     step_tokens = settings.step_tokens or STEP_TOKENS["cuda"]
     by_tokens = sorted({*sizes_up_to(step_tokens), step_tokens // 2 or 1, step_tokens})
     sizes = dict.fromkeys(parts.linears, by_tokens)
-    sizes[parts.linears[-1]] = sizes_up_to(min(settings.max_running, step_tokens))
+    if parts.head:
+        sizes[parts.head] = sizes_up_to(min(settings.max_running, step_tokens))
     return tuning.tune(sizes, tuning.tuning_file(use_kernel_cache(settings.kernel_cache), parts.device))
 
 
@@ -224,39 +225,6 @@ def _dtype(config: Any, device: torch.device, settings: EngineSettings) -> torch
     if device.type == "cpu":
         return torch.float32
     return torch.float16 if config.dtype == torch.float16 else torch.bfloat16
-
-
-def _backend(
-    parts: Parts, state: DeviceState, page_size: int, settings: EngineSettings, progress: Progress
-) -> Backend:
-    if settings.attention == "torch" or parts.kernels is TORCH:
-        return PlainBackend(state.rows.pages)
-    shape = parts.attentions[0].shape
-    ours = TritonBackend(shape, page_size, state.rows, state.inputs, state.words)
-    if settings.attention == "triton":
-        return ours
-    context, softmaxes = state.rows.tokens.shape[1], [layer.softmax for layer in parts.attentions]
-    if importlib.util.find_spec("flashinfer") is None:
-        obstacle = "it is not installed"
-    elif parts.dtype not in flashinfer.DTYPES or shape.head_dim not in flashinfer.HEAD_DIMS:
-        obstacle = f"it has no kernel for {parts.dtype} and heads of {shape.head_dim}"
-    elif any(cap or (window or context) < context for _, window, cap in softmaxes):
-        obstacle = "the model has sliding windows or capped scores"
-    else:
-        try:
-            progress("preparing FlashInfer (minutes the first time; `tandem warmup` does it ahead)")
-            flashinfer.build(
-                torch.cuda.get_device_capability(parts.device)[0], [parts.dtype], [shape.head_dim]
-            )
-            return flashinfer.FlashInferBackend(ours, shape, page_size, parts.dtype, parts.device)
-        except (ImportError, RuntimeError, OSError) as error:
-            obstacle = f"its kernels did not build ({str(error).strip().partition(chr(10))[0]})"
-    if settings.attention == "flashinfer":
-        raise SetupError(
-            f"FlashInfer cannot be used, as {obstacle}: leave `engine.attention` (--attention) out"
-        )
-    log.warning("Triton attention serves in place of FlashInfer, as %s", obstacle)
-    return ours
 
 
 def _working_bytes(parts: Parts, vocab_size: int, rows: int, step_tokens: int) -> int:

@@ -25,12 +25,17 @@ class Stored(NamedTuple):
     digest: str
     sharded: Sharded | None = None
 
-    def copy_to(self, targets: Mapping[str, Tensor], progress: Callable[[float], None]) -> None:
+    def copy_to(
+        self,
+        targets: Mapping[str, Tensor],
+        progress: Callable[[float], None],
+        readers: Mapping[str, checkpoint.Read] | None = None,
+    ) -> None:
         buffers, places = layout(targets)
         if self.sharded and self.sharded.manifest.tensors == places:
             checkpoint.fill(buffers, self.sharded.buffers, progress)
         else:
-            checkpoint.fill(targets, self.tensors, progress)
+            checkpoint.fill(targets, self.tensors, progress, readers)
 
 
 def open_checkpoint(folder: Path, targets: Mapping[str, Tensor]) -> Stored:

@@ -1,8 +1,9 @@
 """Reading safetensors into tensors that a model has set aside, in parallel and with no copy of the whole."""
 
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -14,6 +15,8 @@ from tandem.weights.source import read_json
 
 READERS = 8
 PIECE_BYTES = 32 << 20
+
+Read = Callable[[Mapping[str, Tensor]], Tensor]  # from a checkpoint's tensors to the values of one target
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -50,30 +53,76 @@ def has_own_head(folder: Path) -> bool:
     return head is not None and embedding is not None and not head.equal(embedding)
 
 
-def fill(
-    targets: Mapping[str, Tensor], stored: Mapping[str, Tensor], progress: Callable[[float], None]
-) -> None:
-    """Copy each stored tensor into the target of its name, converting its type. Reports the share done."""
-    pieces: list[tuple[Tensor, Tensor]] = []
-    for name, target in targets.items():
-        if name not in stored:
-            raise SetupError(f"the checkpoint lacks the tensor {name}, which its config.json calls for")
-        source = stored[name]
-        if target.dim() > source.dim() > 1 and target.to("meta").flatten(-3, -2).shape == source.shape:
-            source = source.view(target.shape)  # stacked gate and up rows go to their places half by half
-        if source.shape != target.shape or not source.is_floating_point() or source.element_size() < 2:
-            raise SetupError(
-                f"the checkpoint's {name} is {source.dtype} {list(source.shape)}, "
-                f"but its config.json calls for unquantised {list(target.shape)}"
-            )
-        rows = max(1, PIECE_BYTES // source[0].nbytes)
-        pieces += zip(target.split(rows), source.split(rows), strict=True)
+class Renamed(Mapping[str, Tensor]):
+    """A checkpoint's tensors, looked up by the names that a model inside it uses."""
 
-    device = pieces[0][0].device
+    def __init__(self, stored: Mapping[str, Tensor], rename: Callable[[str], str]) -> None:
+        self._stored, self._rename = stored, rename
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self._stored[self._rename(name)]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._stored)
+
+    def __len__(self) -> int:
+        return len(self._stored)
+
+
+def stored_tensor(stored: Mapping[str, Tensor], name: str, shape: Sequence[int]) -> Tensor:
+    """An unquantised tensor that the model's config calls for."""
+    if name not in stored:
+        raise SetupError(f"the checkpoint lacks the tensor {name}, which its config.json calls for")
+    source = stored[name]
+    if list(source.shape) != list(shape) or not source.is_floating_point() or source.element_size() < 2:
+        raise SetupError(
+            f"the checkpoint's {name} is {source.dtype} {list(source.shape)}, "
+            f"but its config.json calls for unquantised {list(shape)}"
+        )
+    return source
+
+
+def fill(
+    targets: Mapping[str, Tensor],
+    stored: Mapping[str, Tensor],
+    progress: Callable[[float], None],
+    readers: Mapping[str, Read] | None = None,
+) -> None:
+    """Copy into each target the stored tensor of its name, or its reader's result, converting the type.
+
+    Reports the share done. What a reader makes is dropped as soon as it is copied.
+    """
+    device = next(iter(targets.values())).device
     copy = _PinnedCopier(device) if device.type == "cuda" else Tensor.copy_
-    with ThreadPoolExecutor(READERS) as readers:
-        for done, _ in enumerate(readers.map(lambda piece: copy(*piece), pieces), 1):
-            progress(done / len(pieces))
+
+    def read_and_copy(target: Tensor, read: Read) -> None:
+        for piece in _pieces(target, read(stored)):
+            copy(*piece)
+
+    jobs: list[Callable[[], object]] = []
+    for name, target in targets.items():
+        if readers and name in readers:
+            jobs.append(partial(read_and_copy, target, readers[name]))
+            continue
+        shape = target.shape
+        if name in stored and target.dim() > stored[name].dim() > 1:
+            shape = target.to("meta").flatten(-3, -2).shape
+        jobs += [partial(copy, *piece) for piece in _pieces(target, stored_tensor(stored, name, shape))]
+
+    threads = ThreadPoolExecutor(READERS)
+    try:
+        for done, _ in enumerate(threads.map(lambda job: job(), jobs), 1):
+            progress(done / len(jobs))
+    finally:
+        threads.shutdown(cancel_futures=True)
+
+
+def _pieces(target: Tensor, source: Tensor) -> Iterable[tuple[Tensor, Tensor]]:
+    source = source.reshape(target.shape)  # stacked gate and up rows go to their places half by half
+    if not (target.dim() and target.numel()):
+        return [(target, source)] if target.numel() else []
+    rows = max(1, PIECE_BYTES // source[0].nbytes)
+    return zip(target.split(rows), source.split(rows), strict=True)
 
 
 class _PinnedCopier(threading.local):

@@ -1,0 +1,31 @@
+"""Weights in the model's own type. Every other format extends it, for the matrices that it leaves alone."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from torch import Tensor
+
+from tandem.layers.linear import Linear
+from tandem.layers.share import Share, places
+from tandem_kernels.activation import Activation
+from tandem_kernels.matmul import Product
+from tandem_kernels.norm import Norm
+
+if TYPE_CHECKING:
+    from tandem.layers.parts import Parts
+
+
+class Format:
+    def linear(
+        self,
+        parts: "Parts",
+        shares: Sequence[Share],
+        bias: Tensor | None,
+        norm: Norm | None,
+        gated: Activation | None,
+    ) -> Linear:
+        """One product for `shares`, with rows as `places` has them."""
+        weight = parts.empty(sum(share.outputs for share in shares), len(shares[0].columns))
+        for share, place in zip(shares, places(weight, shares, gated), strict=True):
+            parts.want(f"{share.name}.weight", place, None if share.is_whole else share.weight)
+        return Linear(Product(weight, bias, norm, gated), parts.kernels)

@@ -1,0 +1,1 @@
+"""One worker on several ranks."""
