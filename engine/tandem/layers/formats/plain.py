@@ -7,6 +7,7 @@ from torch import Tensor
 
 from tandem.layers.linear import Linear
 from tandem.layers.share import Share, places
+from tandem.weights.checkpoint import Read
 from tandem_kernels.activation import Activation
 from tandem_kernels.matmul import Product
 from tandem_kernels.norm import Norm
@@ -16,6 +17,23 @@ if TYPE_CHECKING:
 
 
 class Format:
+    def dense(self, parts: "Parts", share: Share) -> Tensor:
+        """[outputs, columns] in the model's type, however the checkpoint stores it."""
+        target = parts.empty(share.outputs, len(share.columns))
+        return parts.want(f"{share.name}.weight", target, self.reader(parts, share))
+
+    def reader(self, parts: "Parts", share: Share) -> Read:
+        """What reads those same values, for a layer that lays them out in its own way."""
+        return share.weight
+
+    def alike(self, parts: "Parts", names: Sequence[str]) -> bool:
+        """Whether these matrices are stored in one way, so that one product can hold them."""
+        return True
+
+    def unit(self, parts: "Parts", name: str) -> int:
+        """A rank's inputs of this matrix should start at a multiple of this."""
+        return 1
+
     def linear(
         self,
         parts: "Parts",
