@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from tandem_kernels import experts, masks, matmul, norm, rope, rows, sampling
+from tandem_kernels import experts, latent_store, masks, matmul, norm, rope, rows, sampling
 
 
 class Suite(NamedTuple):
@@ -13,6 +13,7 @@ class Suite(NamedTuple):
     rms_norm: Callable[..., Tensor]
     add_experts: Callable[..., None]
     rope_and_store: Callable[..., None]
+    store_latent: Callable[..., None]
     write_runs: Callable[..., None]
     gather_inputs: Callable[..., None]
     sample: Callable[..., None]
@@ -24,6 +25,7 @@ TRITON = Suite(
     norm.rms_norm,
     experts.add_experts,
     rope.rope_and_store,
+    latent_store.store_latent,
     rows.write_runs,
     rows.gather_inputs,
     sampling.sample,
@@ -34,6 +36,7 @@ TORCH = Suite(
     norm.rms_norm_reference,
     experts.add_experts_reference,
     rope.rope_and_store_reference,
+    latent_store.store_latent_reference,
     rows.write_runs_reference,
     rows.gather_inputs_reference,
     sampling.sample_reference,
