@@ -6,6 +6,8 @@ import shutil
 import tempfile
 from pathlib import Path
 
+from more_models import LATENT, WINDOWED
+
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCAB = 512
 CONTEXT = 1024
@@ -80,6 +82,7 @@ RELATIVES = {
     "glm4": {"pad_token_id": None, "head_dim": 32},
 }
 SHAPES |= {name: {"model_type": name, **shape} for name, shape in (MIXTURES | RELATIVES).items()}
+SHAPES |= {name: {"model_type": name, **shape} for name, shape in (LATENT | WINDOWED).items()}
 TEMPLATE = (
     "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
     "{% if add_generation_prompt %}assistant:{% endif %}"
