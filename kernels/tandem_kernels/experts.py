@@ -1,11 +1,10 @@
-"""A mixture of experts: routing, grouped matrix products and the weighted sum, with no wait on the host.
+"""The experts' matrix products and the weighted sum of their results, with no wait on the host.
 
-A pair is a token and one of its experts. Routing files each pair in its expert's list, and a program of a
-product finds its tile from the lists' lengths, so no launch depends on the routing. The lists' order varies
-from run to run, and no result depends on it.
+A program of a product finds its tile from the lengths of the experts' lists, so no launch depends on the
+routing.
 """
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 import triton
@@ -13,15 +12,18 @@ import triton.language as tl
 from torch import Tensor
 
 from tandem_kernels.activation import gate_pairs, gate_reference
-from tandem_kernels.launch import cdiv, let_next_start, overlap, power_of_two, wait_for_inputs
+from tandem_kernels.launch import cdiv, let_next_start, overlap, power_of_two, shared_bytes, wait_for_inputs
+from tandem_kernels.routing import Pairs, Routes
+
+Gate = Literal["silu", "gelu", "clamped"]  # the last is gpt-oss's
 
 
-class Experts(NamedTuple):
-    up: Tensor  # [experts, 2 * inner, hidden]; gate and up rows alternate
-    down: Tensor  # [experts, hidden, inner]
-    chosen: int  # experts a token
-    renormalise: bool  # whether the chosen experts' shares of the softmax are scaled to sum to 1
-    scale: float = 1.0
+class Grouped(NamedTuple):
+    """One matrix of each expert. The up product is gated, and the down product is not."""
+
+    weight: Tensor  # [experts, outputs, inputs]; when gated, gate and up rows alternate
+    bias: Tensor | None = None  # [experts, outputs]
+    gated: Gate | None = None
 
 
 class Tile(NamedTuple):
@@ -32,199 +34,247 @@ class Tile(NamedTuple):
     stages: int
 
 
-# By the most pairs that an expert gets on average: the tiles of the up and of the down product.
+# By the most pairs that an expert gets on average: the tiles of the up and of the down product. A tile has
+# room for a busy expert's pairs too, as a second one would read the weights again.
 TILES = [
-    (8, Tile(16, 64, 256, 4, 3), Tile(16, 64, 128, 4, 4)),
-    (24, Tile(32, 128, 128, 4, 3), Tile(32, 128, 128, 4, 3)),
-    (56, Tile(64, 128, 64, 4, 4), Tile(64, 128, 64, 4, 3)),
+    (1, Tile(16, 64, 256, 4, 3), Tile(16, 64, 128, 4, 4)),
+    (6, Tile(16, 64, 128, 4, 4), Tile(16, 64, 128, 4, 3)),
+    (18, Tile(32, 64, 128, 4, 4), Tile(32, 64, 128, 4, 3)),
+    (44, Tile(64, 128, 64, 4, 4), Tile(64, 128, 64, 4, 3)),
+    (160, Tile(128, 128, 64, 8, 3), Tile(128, 128, 64, 8, 3)),
     (1 << 30, Tile(128, 256, 64, 8, 4), Tile(128, 256, 64, 8, 4)),
 ]
 SMALL_TILE = Tile(16, 64, 32, 4, 2)  # for fp32, and GPUs with little shared memory
 VECTOR_WEIGHTS = 16384  # that a program holds, in a step of one token
 
 
-def add_experts_reference(residual: Tensor, x: Tensor, logits: Tensor, experts: Experts) -> None:
-    """residual, x: [tokens, hidden]; logits: [tokens, experts]. Of equals, the first is chosen."""
-    ordered = logits.float().softmax(1).sort(dim=1, descending=True, stable=True)
-    shares, ids = ordered.values[:, : experts.chosen], ordered.indices[:, : experts.chosen]
-    if experts.renormalise:
-        shares = shares / shares.sum(1, keepdim=True)
-    total = torch.zeros_like(x, dtype=torch.float32)
-    for expert in ids.unique().tolist():
-        token, place = (ids == expert).nonzero(as_tuple=True)
-        y = gate_reference(x[token] @ experts.up[expert].t()) @ experts.down[expert].t()
-        total[token] += y * shares[token, place, None]
-    residual += total * experts.scale
+def activate_reference(y: Tensor, gated: Gate) -> Tensor:
+    """[rows, 2 * width] -> [rows, width]."""
+    if gated != "clamped":
+        return gate_reference(y, gated)
+    gate, up = y[:, 0::2].float().clamp(max=7), y[:, 1::2].float().clamp(-7, 7)
+    return (gate * torch.sigmoid(1.702 * gate) * (up + 1)).to(y.dtype)
 
 
-def add_experts(residual: Tensor, x: Tensor, logits: Tensor, experts: Experts) -> None:
-    """See `add_experts_reference`. All tensors are contiguous."""
-    (tokens, hidden), (count, _, inner), chosen = x.shape, experts.down.shape, experts.chosen
-    pairs, options = tokens * chosen, overlap(x.device)
-    shares = torch.empty(pairs, device=x.device)
-    inside = x.new_empty(pairs, inner)
-    # With one token, `lists` is just its experts.
-    lists = torch.empty(count * tokens, dtype=torch.int32, device=x.device)
-    lengths = torch.zeros(count, dtype=torch.int32, device=x.device) if tokens > 1 else None
-    _route[(tokens,)](
-        logits, shares, lists, lengths, experts.scale, count, chosen, experts.renormalise,
-        power_of_two(count), power_of_two(chosen), num_warps=1, **options,
+def _product_reference(x: Tensor, product: Grouped, expert: int) -> Tensor:
+    weight, bias, gated = product
+    y = torch.nn.functional.linear(x, weight[expert], None if bias is None else bias[expert])
+    return activate_reference(y, gated) if gated else y
+
+
+def grouped_reference(x: Tensor, product: Grouped, pairs: Pairs) -> Tensor:
+    """Returns [pairs.rows, outputs], half as wide when gated. A down product reads the `targets` too."""
+    out = x.new_empty(pairs.rows, product.weight.shape[1] // (2 if product.gated else 1))
+    sources = pairs.sources if product.gated else pairs.targets
+    for expert, length in enumerate(pairs.lengths.tolist()):
+        if length:
+            out[pairs.targets[expert, :length]] = _product_reference(
+                x[sources[expert, :length]], product, expert
+            )
+    return out
+
+
+def usual_tile(product: Grouped, pairs: Pairs) -> Tile:
+    weight = product.weight
+    tile = next(tiles[not product.gated] for most, *tiles in TILES if pairs.usual <= most * len(weight))
+    needed = (tile.pairs + tile.outputs) * tile.depth * tile.stages * 2
+    if weight.element_size() > 2 or needed > shared_bytes(weight.device):
+        return SMALL_TILE._replace(pairs=min(64, tile.pairs))
+    return tile
+
+
+def grid(pairs: Pairs, tile_pairs: int, across: int) -> tuple[int]:
+    """A program for each tile that the usual number of pairs can make. With more, programs take several."""
+    return (max(1, min(pairs.usual, pairs.usual // tile_pairs + len(pairs.lengths))) * across,)
+
+
+def grouped(x: Tensor, product: Grouped, pairs: Pairs, tile: Tile | None = None) -> Tensor:
+    """See `grouped_reference`. All tensors are contiguous."""
+    weight, bias, gated = product
+    (count, outputs, inputs), tile = weight.shape, tile or usual_tile(product, pairs)
+    out = x.new_empty(pairs.rows, outputs // 2 if gated else outputs)
+    _grouped[grid(pairs, tile.pairs, cdiv(outputs, tile.outputs))](
+        x, weight, bias, pairs.sources if gated else pairs.targets, pairs.targets, pairs.lengths, out,
+        pairs.targets.shape[1], count, outputs, inputs, gated, *tile[:3], power_of_two(count),
+        num_warps=tile.warps, num_stages=tile.stages, **overlap(x.device),
     )  # fmt: skip
-    if tokens == 1:
-        block = max(2, VECTOR_WEIGHTS // power_of_two(hidden))
-        _up_vector[(cdiv(2 * inner, block), chosen)](
-            x, experts.up, lists, inside, hidden, inner, block, power_of_two(hidden), num_warps=8, **options
-        )
-        sides = power_of_two(chosen), power_of_two(inner)
-        block = max(1, VECTOR_WEIGHTS // (sides[0] * sides[1]))
-        _down_vector[(cdiv(hidden, block),)](
-            inside, experts.down, lists, shares, residual, hidden, inner, chosen, block, *sides,
-            num_warps=8, **options,
-        )  # fmt: skip
-        return
+    return out
 
-    tiles = next(tiles for most, *tiles in TILES if pairs <= most * count)
-    if x.element_size() > 2 or not options["OVERLAP"]:
-        tiles = [SMALL_TILE._replace(pairs=min(64, tile.pairs)) for tile in tiles]
-    results = x.new_empty(pairs, hidden)
-    for source, weight, out, tile in (
-        (x, experts.up, inside, tiles[0]),
-        (inside, experts.down, results, tiles[1]),
-    ):
-        _, outputs, inputs = weight.shape
-        most_tiles = min(pairs, pairs // tile.pairs + count)
-        _grouped[(most_tiles * cdiv(outputs, tile.outputs),)](
-            source, weight, lists, lengths, out, tokens, count, chosen, outputs, inputs, source is x,
-            *tile[:3], power_of_two(count), num_warps=tile.warps, num_stages=tile.stages, **options,
-        )  # fmt: skip
-    _combine[(tokens, cdiv(hidden, 1024))](results, shares, residual, hidden, chosen, 1024, **options)
+
+def combine_reference(out: Tensor, results: Tensor, spots: Tensor, shares: Tensor | None, add: bool) -> None:
+    """Sum the rows `spots`: [tokens, width] of `results`, by their `shares`, into out: [tokens, hidden].
+
+    A spot of -1 counts for nothing.
+    """
+    token, place = (spots >= 0).nonzero(as_tuple=True)
+    terms = results[spots[token, place]].float()
+    total = out.float() if add else torch.zeros_like(out, dtype=torch.float32)
+    out.copy_(total.index_add(0, token, terms if shares is None else terms * shares[token, place, None]))
+
+
+def combine(out: Tensor, results: Tensor, spots: Tensor, shares: Tensor | None, add: bool) -> None:
+    """See `combine_reference`. All tensors are contiguous."""
+    (tokens, hidden), width = out.shape, spots.shape[1]
+    _combine[(tokens, cdiv(hidden, 1024))](
+        results, spots, shares, out, hidden, width, add, 1024, **overlap(out.device)
+    )
+
+
+def add_token_reference(residual: Tensor, x: Tensor, routes: Routes, up: Grouped, down: Grouped) -> None:
+    """Both products and the sum for a step of one token. residual, x: [1, hidden]."""
+    total = residual.float()
+    for expert, share in zip(routes.ids[0].tolist(), routes.shares[0].tolist(), strict=True):
+        if expert >= 0:
+            total = (
+                total + share * _product_reference(_product_reference(x, up, expert), down, expert).float()
+            )
+    residual.copy_(total)
+
+
+def add_token(residual: Tensor, x: Tensor, routes: Routes, up: Grouped, down: Grouped) -> None:
+    """See `add_token_reference`. All tensors are contiguous."""
+    (_, hidden, inner), width, options = down.weight.shape, routes.ids.shape[1], overlap(x.device)
+    inside = x.new_empty(width, inner)
+    block = max(2, VECTOR_WEIGHTS // power_of_two(hidden))
+    _up_vector[(cdiv(2 * inner, block), width)](
+        x, up.weight, up.bias, routes.ids, inside, hidden, inner, up.gated, block, power_of_two(hidden),
+        num_warps=8, **options,
+    )  # fmt: skip
+    span = power_of_two(width * inner)
+    block = max(1, VECTOR_WEIGHTS // span)
+    _down_vector[(cdiv(hidden, block),)](
+        inside, down.weight, down.bias, *routes, residual, hidden, inner, width, block, span,
+        num_warps=8 if span <= 2 * VECTOR_WEIGHTS else 16, **options,
+    )  # fmt: skip
 
 
 @triton.jit
-def _route(
-    logits_ptr: tl.tensor,
-    shares_ptr: tl.tensor,
-    lists_ptr: tl.tensor,
-    lengths_ptr: tl.tensor,
-    scale: tl.tensor,
-    COUNT: tl.constexpr,
-    CHOSEN: tl.constexpr,
-    RENORMALISE: tl.constexpr,
-    BLOCK_COUNT: tl.constexpr,
-    BLOCK_CHOSEN: tl.constexpr,
-    OVERLAP: tl.constexpr,
-) -> None:
-    let_next_start(OVERLAP)
-    token, expert, place = tl.program_id(0), tl.arange(0, BLOCK_COUNT), tl.arange(0, BLOCK_CHOSEN)
-    wait_for_inputs(OVERLAP)
-    logits = tl.load(logits_ptr + token * COUNT + expert, expert < COUNT).to(tl.float32)
-    # A padding token's logits may be anything, and it must still choose distinct experts that exist.
-    logits = tl.where(expert < COUNT, tl.where(tl.abs(logits) < 1e30, logits, 0.0), -float("inf"))
-    top = tl.max(logits)
-    total = tl.sum(tl.exp(logits - top))
-    ids, shares = tl.zeros((BLOCK_CHOSEN,), tl.int32), tl.zeros((BLOCK_CHOSEN,), tl.float32)
-    for turn in tl.static_range(CHOSEN):
-        best = tl.max(logits)
-        winner = tl.min(tl.where(logits == best, expert, COUNT))
-        ids, shares = (
-            tl.where(place == turn, winner, ids),
-            tl.where(place == turn, tl.exp(best - top), shares),
-        )
-        logits = tl.where(expert == winner, -float("inf"), logits)
-    if RENORMALISE:
-        total = tl.sum(shares)
-    pair, real = token * CHOSEN + place, place < CHOSEN
-    tl.store(shares_ptr + pair, shares * scale / total, real)
-    if lengths_ptr is None:
-        tl.store(lists_ptr + place, ids, real)
+def activate(y: tl.tensor, GATED: tl.constexpr) -> tl.tensor:
+    """[rows, 2 * width] in fp32 -> [rows, width]."""
+    pairs = tl.reshape(y, (y.shape[0], y.shape[1] // 2, 2))
+    if GATED == "clamped":
+        gate, up = tl.split(pairs)
+        gate = tl.minimum(gate, 7.0)
+        result = gate * tl.sigmoid(1.702 * gate) * (tl.minimum(tl.maximum(up, -7.0), 7.0) + 1)
     else:
-        rank = tl.atomic_add(lengths_ptr + ids, 1, real, sem="relaxed")
-        tl.store(lists_ptr + ids * tl.num_programs(0) + rank, pair, real)
+        result = gate_pairs(pairs, GATED)
+    return result
 
 
-@triton.jit(do_not_specialize=["tokens"])
+@triton.jit
+def count_tiles(
+    lengths_ptr: tl.tensor, COUNT: tl.constexpr, BLOCK_COUNT: tl.constexpr, BLOCK_PAIRS: tl.constexpr
+) -> tl.tensor:
+    """[BLOCK_COUNT]: how many tiles each expert's list makes."""
+    expert = tl.arange(0, BLOCK_COUNT)
+    return tl.cdiv(tl.load(lengths_ptr + expert, expert < COUNT, other=0), BLOCK_PAIRS)
+
+
+@triton.jit
+def find_tile(tiles: tl.tensor, tile: tl.tensor, BLOCK_PAIRS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The expert of the tile with that number, and the tile's places in its list, which may pass its end."""
+    before = tl.cumsum(tiles, 0) <= tile
+    first = (tile - tl.sum(tl.where(before, tiles, 0))) * BLOCK_PAIRS
+    return tl.sum(before.to(tl.int32)), first + tl.arange(0, BLOCK_PAIRS)
+
+
+@triton.jit(do_not_specialize=["capacity"])
 def _grouped(
     x_ptr: tl.tensor,
     weight_ptr: tl.tensor,
-    lists_ptr: tl.tensor,
+    bias_ptr: tl.tensor,
+    sources_ptr: tl.tensor,
+    targets_ptr: tl.tensor,
     lengths_ptr: tl.tensor,
     out_ptr: tl.tensor,
-    tokens: tl.tensor,
+    capacity: tl.tensor,
     COUNT: tl.constexpr,
-    CHOSEN: tl.constexpr,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
-    UP: tl.constexpr,
+    GATED: tl.constexpr,
     BLOCK_PAIRS: tl.constexpr,
     BLOCK_OUT: tl.constexpr,
     BLOCK_IN: tl.constexpr,
     BLOCK_COUNT: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """The up product reads a row a token, and gates its result. The down product reads a row a pair."""
     let_next_start(OVERLAP)
     wait_for_inputs(OVERLAP)
     across = (OUTPUTS + BLOCK_OUT - 1) // BLOCK_OUT
-    tile, first = tl.program_id(0) // across, tl.program_id(0) % across * BLOCK_OUT
-    everyone = tl.arange(0, BLOCK_COUNT)
-    tiles = tl.cdiv(tl.load(lengths_ptr + everyone, everyone < COUNT, other=0), BLOCK_PAIRS)
-    before = tl.cumsum(tiles, 0) <= tile
-    expert = tl.sum(before.to(tl.int32))
-    if expert < COUNT:
-        length = tl.load(lengths_ptr + expert)
-        rank = (tile - tl.sum(tl.where(before, tiles, 0))) * BLOCK_PAIRS + tl.arange(0, BLOCK_PAIRS)
-        pair = tl.load(lists_ptr + expert * tokens + tl.minimum(rank, length - 1)).to(tl.int64)
-        x_rows = x_ptr + (pair // CHOSEN if UP else pair)[:, None] * INPUTS
+    tiles = count_tiles(lengths_ptr, COUNT, BLOCK_COUNT, BLOCK_PAIRS)
+    for work in range(tl.program_id(0), tl.sum(tiles) * across, tl.num_programs(0)):
+        expert, rank = find_tile(tiles, work // across, BLOCK_PAIRS)
+        real, first = rank < tl.load(lengths_ptr + expert), work % across * BLOCK_OUT
+        source = tl.load(sources_ptr + expert * capacity + rank, real, other=0)
+        x_rows = x_ptr + source.to(tl.int64)[:, None] * INPUTS
         output = tl.minimum(first + tl.arange(0, BLOCK_OUT), OUTPUTS - 1)
         weight_rows = weight_ptr + expert.to(tl.int64) * OUTPUTS * INPUTS + output[:, None] * INPUTS
-        acc = tl.zeros((BLOCK_PAIRS, BLOCK_OUT), tl.float32)
+        # Hopper's matrix instruction wants 64 rows. With fewer pairs, the weights take that side.
+        if BLOCK_PAIRS < 64:
+            acc = tl.zeros((BLOCK_OUT, BLOCK_PAIRS), tl.float32)
+        else:
+            acc = tl.zeros((BLOCK_PAIRS, BLOCK_OUT), tl.float32)
         for block in range(0, INPUTS, BLOCK_IN):
             column = block + tl.arange(0, BLOCK_IN)[None, :]
             if INPUTS % BLOCK_IN == 0:
-                x, weight = tl.load(x_rows + column), tl.load(weight_rows + column)
+                x, weight = tl.load(x_rows + column, real[:, None], other=0.0), tl.load(weight_rows + column)
             else:
-                x = tl.load(x_rows + column, column < INPUTS, other=0.0)
+                x = tl.load(x_rows + column, real[:, None] & (column < INPUTS), other=0.0)
                 weight = tl.load(weight_rows + column, column < INPUTS, other=0.0)
-            acc = tl.dot(x, tl.trans(weight), acc, input_precision="ieee")
+            if BLOCK_PAIRS < 64:
+                acc = tl.dot(weight, tl.trans(x), acc, input_precision="ieee")
+            else:
+                acc = tl.dot(x, tl.trans(weight), acc, input_precision="ieee")
+        y = tl.trans(acc) if BLOCK_PAIRS < 64 else acc
+        if bias_ptr is not None:
+            y += tl.load(bias_ptr + expert * OUTPUTS + output).to(tl.float32)[None, :]
         width = OUTPUTS
-        if UP:
-            acc, first, width = (
-                gate_pairs(tl.reshape(acc, (BLOCK_PAIRS, BLOCK_OUT // 2, 2)), "silu"),
-                first // 2,
-                OUTPUTS // 2,
-            )
-        stored = first + tl.arange(0, acc.shape[1])[None, :]
-        tl.store(out_ptr + pair[:, None] * width + stored, acc, (rank < length)[:, None] & (stored < width))
+        if GATED is not None:
+            y, first, width = activate(y, GATED), first // 2, OUTPUTS // 2
+        target = tl.load(targets_ptr + expert * capacity + rank, real, other=0).to(tl.int64)
+        stored = first + tl.arange(0, y.shape[1])[None, :]
+        tl.store(out_ptr + target[:, None] * width + stored, y, real[:, None] & (stored < width))
 
 
 @triton.jit
 def _combine(
     results_ptr: tl.tensor,
+    spots_ptr: tl.tensor,
     shares_ptr: tl.tensor,
-    residual_ptr: tl.tensor,
+    out_ptr: tl.tensor,
     HIDDEN: tl.constexpr,
-    CHOSEN: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ADD: tl.constexpr,
     BLOCK: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     let_next_start(OVERLAP)
     token, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    inside = column < HIDDEN
     wait_for_inputs(OVERLAP)
-    total = tl.load(residual_ptr + token * HIDDEN + column, column < HIDDEN).to(tl.float32)
-    for place in tl.static_range(CHOSEN):
-        pair = token * CHOSEN + place
-        total += tl.load(results_ptr + pair * HIDDEN + column, column < HIDDEN) * tl.load(shares_ptr + pair)
-    tl.store(residual_ptr + token * HIDDEN + column, total, column < HIDDEN)
+    total = tl.zeros((BLOCK,), tl.float32)
+    if ADD:
+        total = tl.load(out_ptr + token * HIDDEN + column, inside).to(tl.float32)
+    for place in tl.static_range(WIDTH):
+        spot = tl.load(spots_ptr + token * WIDTH + place).to(tl.int64)
+        wanted = inside & (tl.broadcast_to(spot, (BLOCK,)) >= 0)
+        term = tl.load(results_ptr + spot * HIDDEN + column, wanted, other=0.0).to(tl.float32)
+        if shares_ptr is not None:
+            term *= tl.load(shares_ptr + token * WIDTH + place, spot >= 0, other=0.0)
+        total += term
+    tl.store(out_ptr + token * HIDDEN + column, total, inside)
 
 
 @triton.jit
 def _up_vector(
     x_ptr: tl.tensor,
     weight_ptr: tl.tensor,
+    bias_ptr: tl.tensor,
     ids_ptr: tl.tensor,
     out_ptr: tl.tensor,
     HIDDEN: tl.constexpr,
     INNER: tl.constexpr,
+    GATED: tl.constexpr,
     BLOCK_OUT: tl.constexpr,
     BLOCK_IN: tl.constexpr,
     OVERLAP: tl.constexpr,
@@ -233,46 +283,51 @@ def _up_vector(
     wait_for_inputs(OVERLAP)
     let_next_start(OVERLAP)
     first, place, column = tl.program_id(0) * BLOCK_OUT, tl.program_id(1), tl.arange(0, BLOCK_IN)[None, :]
-    row = tl.load(ids_ptr + place).to(tl.int64) * 2 * INNER + tl.minimum(
-        first + tl.arange(0, BLOCK_OUT), 2 * INNER - 1
-    )
+    x = tl.load(x_ptr + column, column < HIDDEN, other=0.0)
+    expert = tl.maximum(tl.load(ids_ptr + place), 0).to(tl.int64)
+    row = expert * 2 * INNER + tl.minimum(first + tl.arange(0, BLOCK_OUT), 2 * INNER - 1)
     weight = tl.load(
         weight_ptr + row[:, None] * HIDDEN + column, column < HIDDEN, other=0.0, eviction_policy="evict_first"
     )
-    y = tl.sum(weight.to(tl.float32) * tl.load(x_ptr + column, column < HIDDEN, other=0.0).to(tl.float32), 1)
-    stored = first // 2 + tl.arange(0, BLOCK_OUT // 2)
-    tl.store(
-        out_ptr + place * INNER + stored,
-        gate_pairs(tl.reshape(y, (BLOCK_OUT // 2, 2)), "silu"),
-        stored < INNER,
-    )
+    y = tl.sum(weight.to(tl.float32) * x.to(tl.float32), 1)
+    if bias_ptr is not None:
+        y += tl.load(bias_ptr + row).to(tl.float32)
+    stored = first // 2 + tl.arange(0, BLOCK_OUT // 2)[None, :]
+    tl.store(out_ptr + place * INNER + stored, activate(y[None, :], GATED), stored < INNER)
 
 
 @triton.jit
 def _down_vector(
     x_ptr: tl.tensor,
     weight_ptr: tl.tensor,
+    bias_ptr: tl.tensor,
     ids_ptr: tl.tensor,
     shares_ptr: tl.tensor,
     residual_ptr: tl.tensor,
     HIDDEN: tl.constexpr,
     INNER: tl.constexpr,
-    CHOSEN: tl.constexpr,
+    WIDTH: tl.constexpr,
     BLOCK_OUT: tl.constexpr,
-    BLOCK_CHOSEN: tl.constexpr,
     BLOCK_IN: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
+    """The chosen experts' matrices are read as one, side by side."""
     let_next_start(OVERLAP)
     output = tl.program_id(0) * BLOCK_OUT + tl.arange(0, BLOCK_OUT)
-    flat = tl.arange(0, BLOCK_CHOSEN * BLOCK_IN)[None, :]
-    place, column = tl.minimum(flat // BLOCK_IN, CHOSEN - 1), flat % BLOCK_IN
-    inside = (flat < CHOSEN * BLOCK_IN) & (column < INNER)
-    row = tl.load(ids_ptr + place).to(tl.int64) * HIDDEN + tl.minimum(output, HIDDEN - 1)[:, None]
-    weight = tl.load(weight_ptr + row * INNER + column, inside, other=0.0, eviction_policy="evict_first")
-    shares = tl.load(shares_ptr + place)
+    flat = tl.arange(0, BLOCK_IN)[None, :]
+    place, column = flat // INNER, flat % INNER
+    expert = tl.load(ids_ptr + place, place < WIDTH, other=-1)
+    row = expert.to(tl.int64) * HIDDEN + tl.minimum(output, HIDDEN - 1)[:, None]
+    weight = tl.load(weight_ptr + row * INNER + column, expert >= 0, other=0.0, eviction_policy="evict_first")
+    shares = tl.load(shares_ptr + place, expert >= 0, other=0.0)
 
     wait_for_inputs(OVERLAP)
-    x = tl.load(x_ptr + place * INNER + column, inside, other=0.0).to(tl.float32) * shares
-    before = tl.load(residual_ptr + output, output < HIDDEN).to(tl.float32)
-    tl.store(residual_ptr + output, before + tl.sum(weight.to(tl.float32) * x, 1), output < HIDDEN)
+    x = tl.load(x_ptr + flat, expert >= 0, other=0.0).to(tl.float32) * shares
+    total = tl.load(residual_ptr + output, output < HIDDEN).to(tl.float32)
+    total += tl.sum(weight.to(tl.float32) * x, 1)
+    if bias_ptr is not None:
+        for turn in tl.static_range(WIDTH):
+            one = tl.load(ids_ptr + turn)
+            bias = tl.load(bias_ptr + tl.maximum(one, 0) * HIDDEN + output, output < HIDDEN, other=0.0)
+            total += bias.to(tl.float32) * tl.load(shares_ptr + turn, one >= 0, other=0.0)
+    tl.store(residual_ptr + output, total, output < HIDDEN)

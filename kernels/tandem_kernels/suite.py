@@ -5,13 +5,17 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from tandem_kernels import experts, latent_store, masks, matmul, norm, rope, rows, sampling
+from tandem_kernels import experts, latent_store, masks, matmul, norm, rope, routing, rows, sampling
 
 
 class Suite(NamedTuple):
     matmul: Callable[..., Tensor]
     rms_norm: Callable[..., Tensor]
-    add_experts: Callable[..., None]
+    route: Callable[..., routing.Routed]
+    file_pairs: Callable[..., tuple[routing.Pairs, Tensor]]
+    grouped: Callable[..., Tensor]
+    combine: Callable[..., None]
+    add_token: Callable[..., None]
     rope_and_store: Callable[..., None]
     store_latent: Callable[..., None]
     write_runs: Callable[..., None]
@@ -23,7 +27,11 @@ class Suite(NamedTuple):
 TRITON = Suite(
     matmul.matmul,
     norm.rms_norm,
-    experts.add_experts,
+    routing.route,
+    routing.file_pairs,
+    experts.grouped,
+    experts.combine,
+    experts.add_token,
     rope.rope_and_store,
     latent_store.store_latent,
     rows.write_runs,
@@ -34,7 +42,11 @@ TRITON = Suite(
 TORCH = Suite(
     matmul.matmul_reference,
     norm.rms_norm_reference,
-    experts.add_experts_reference,
+    routing.route_reference,
+    routing.file_pairs_reference,
+    experts.grouped_reference,
+    experts.combine_reference,
+    experts.add_token_reference,
     rope.rope_and_store_reference,
     latent_store.store_latent_reference,
     rows.write_runs_reference,

@@ -48,10 +48,11 @@ def step_limit(parts: Parts, ceilings: Ceilings, batch: int, start: int, count: 
     moved = sum(weight.nbytes for weight in (*layers, head))
     flops = 2.0 * batch * (count * sum(weight.numel() for weight in layers) + head.numel())
     for mixture in parts.mixtures:
-        up, down, chosen, *_ = mixture.experts
-        touched = 1 - (1 - chosen / len(up)) ** (batch * count)  # under even routing
-        moved += int(touched * (up.nbytes + down.nbytes))
-        flops += 2 * batch * count * chosen * (up[0].numel() + down[0].numel())
+        rule, shares, routed = mixture.router.rule, mixture.shares, mixture.layout.experts
+        touched = routed * (1 - (1 - rule.chosen / routed) ** (batch * count))  # under even routing
+        each = sum(tensor[0].nbytes for tensor in mixture.experts.tensors)
+        moved += int((touched + rule.shared) * each) + mixture.router.weight.nbytes
+        flops += 2 * batch * count * shares.hidden * (3 * shares.inner * (rule.chosen + rule.shared) + routed)
     for layer in parts.attentions:
         heads, kv_heads, head_dim = layer.shape
         keys = min(start + (count + 1) / 2, layer.softmax.window or start + count)

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from tandem.layers.attention import Attention, HeadShape
 from tandem.layers.embedding import Embedding, Logits
-from tandem.layers.experts import Mixture, Shared
+from tandem.layers.experts import Mixture
 from tandem.layers.formats.plain import Format
 from tandem.layers.linear import Linear
 from tandem.layers.share import ShardingError, Share, even_part, places
@@ -22,7 +22,6 @@ from tandem.parallel.ranks import Ranks
 from tandem.weights.checkpoint import Read, Renamed
 from tandem_kernels.activation import Activation
 from tandem_kernels.attention import Softmax
-from tandem_kernels.experts import Experts
 from tandem_kernels.matmul import Product
 from tandem_kernels.norm import Norm
 from tandem_kernels.rope import Rotary
@@ -44,9 +43,11 @@ class Parts:
         kernels: Suite,
         format: Format | None = None,
         ranks: Ranks | None = None,
+        redundant_experts: int = 0,
     ) -> None:
         self.device, self.dtype, self.kernels = device, dtype, kernels
         self.format, self.ranks = format or Format(), ranks or Ranks()
+        self.redundant_experts = redundant_experts
         self.targets: dict[str, Tensor] = {}
         self.readers: dict[str, Read] = {}  # for the targets that are not simply the tensor of their name
         self.linears: list[Linear] = []
@@ -65,7 +66,7 @@ class Parts:
         """About the most activations that one token of a step needs at a time."""
         shapes = [linear.product.weight.shape for linear in self.linears if linear is not self.head]
         widest = [outputs * 3 // 2 for outputs, _ in shapes]
-        widest += [m.experts.chosen * sum(m.experts.down.shape[1:]) for m in self.mixtures]
+        widest += [mixture.token_values for mixture in self.mixtures]
         widest += [attention.token_values for attention in self.attentions]
         return max(widest) + 4 * shapes[0][1]
 
@@ -165,35 +166,6 @@ class Parts:
         else:
             self.head = self.linear({matrix: vocab_size}, hidden, norm=norm, split="outputs")
         return Logits(self.head, vocab_size, self.ranks.tensor)
-
-    def expert_weights(
-        self, name: str, matrices: tuple[str, str, str], count: int, hidden: int, inner: int
-    ) -> tuple[Tensor, Tensor]:
-        """Up and down weights, from the gate, up and down `matrices` that each expert has by itself."""
-        up, down = self.empty(count, 2 * inner, hidden), self.empty(count, hidden, inner)
-        for expert in range(count):
-            pieces = (up[expert, 0::2], up[expert, 1::2], down[expert])
-            self.targets |= {
-                f"{name}.{expert}.{m}.weight": piece for m, piece in zip(matrices, pieces, strict=True)
-            }
-        return up, down
-
-    def stacked_expert_weights(
-        self, up_name: str, down_name: str, count: int, hidden: int, inner: int
-    ) -> tuple[Tensor, Tensor]:
-        """The same from two tensors for all experts, in the first of which gate rows precede up rows."""
-        up = self.empty(count, 2 * inner, hidden)
-        self.targets[f"{up_name}.weight"] = up.view(count, inner, 2, hidden).transpose(1, 2)
-        return up, self.tensor(f"{down_name}.weight", count, hidden, inner)
-
-    def mixture(
-        self, norm: Norm, router_name: str, experts: Experts, shared: Shared | None = None
-    ) -> Mixture:
-        count, hidden, _ = experts.down.shape
-        self.mixtures.append(
-            Mixture(norm, self.linear({router_name: count}, hidden), experts, shared, self.kernels)
-        )
-        return self.mixtures[-1]
 
     def attention(
         self,

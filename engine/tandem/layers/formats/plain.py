@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor
 
+from tandem.layers.expert_weights import Experts, ExpertShares, plain_experts
 from tandem.layers.linear import Linear
 from tandem.layers.share import Share, places
 from tandem.weights.checkpoint import Read
@@ -47,3 +48,6 @@ class Format:
         for share, place in zip(shares, places(weight, shares, gated), strict=True):
             parts.want(f"{share.name}.weight", place, None if share.is_whole else share.weight)
         return Linear(Product(weight, bias, norm, gated), parts.kernels)
+
+    def experts(self, parts: "Parts", shares: ExpertShares) -> Experts:
+        return plain_experts(parts, shares)

@@ -1,0 +1,1 @@
+"""Expert parallelism: where each expert is, and how tokens get to it and back."""
