@@ -238,10 +238,11 @@ spec:
                     minimum: 0
                     type: integer
                   replicas:
-                    description: 'Fewest router pods. Default: `1`.'
                     maximum: 1024
                     minimum: 1
                     type: integer
+                    description: 'Fewest router pods. Default: 2, so that one can be evicted, unless `maxReplicas`
+                      is 1.'
                   maxReplicas:
                     maximum: 1024
                     minimum: 1
@@ -402,6 +403,12 @@ spec:
                     - fieldPath: .kvTokens
                       message: kvTokens must be at least maxModelLen
                       rule: '!has(self.kvTokens) || !has(self.maxModelLen) || self.kvTokens >= self.maxModelLen'
+                  gpusPerNode:
+                    description: 'GPUs of a node. A worker takes `tp` x `pp` x `dp` GPUs, and with more than this
+                      it is a group of equal pods. Default: `8`.'
+                    maximum: 1024
+                    minimum: 1
+                    type: integer
                   podTemplate:
                     description: A patch of the pool's pod template. The container is named `worker`.
                     properties:
@@ -557,6 +564,12 @@ spec:
                     - fieldPath: .kvTokens
                       message: kvTokens must be at least maxModelLen
                       rule: '!has(self.kvTokens) || !has(self.maxModelLen) || self.kvTokens >= self.maxModelLen'
+                  gpusPerNode:
+                    description: 'GPUs of a node. A worker takes `tp` x `pp` x `dp` GPUs, and with more than this
+                      it is a group of equal pods. Default: `8`.'
+                    maximum: 1024
+                    minimum: 1
+                    type: integer
                   podTemplate:
                     description: A patch of the pool's pod template. The container is named `worker`.
                     properties:
@@ -712,6 +725,12 @@ spec:
                     - fieldPath: .kvTokens
                       message: kvTokens must be at least maxModelLen
                       rule: '!has(self.kvTokens) || !has(self.maxModelLen) || self.kvTokens >= self.maxModelLen'
+                  gpusPerNode:
+                    description: 'GPUs of a node. A worker takes `tp` x `pp` x `dp` GPUs, and with more than this
+                      it is a group of equal pods. Default: `8`.'
+                    maximum: 1024
+                    minimum: 1
+                    type: integer
                   podTemplate:
                     description: A patch of the pool's pod template. The container is named `worker`.
                     properties:

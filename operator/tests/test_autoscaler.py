@@ -174,7 +174,7 @@ def test_the_worker_that_is_cheapest_to_drain_is_named():
 
 @pytest.mark.parametrize("roles", [["mixed"], ["prefill", "decode"]])
 def test_an_idle_service_releases_every_gpu_and_a_request_wakes_it(roles):
-    spec = spec_of(router={"workerWaitSeconds": 300}, **dict.fromkeys(roles, POOL | {"minReplicas": 0}))
+    spec = spec_of(**dict.fromkeys(roles, POOL | {"minReplicas": 0}))
     story = play(spec, load((200, 0.02, 500, 50), *quiet(600)), dict.fromkeys(roles, 1))
     for role in roles:
         assert set(story.sizes(role, until=300)) == {1}
@@ -290,7 +290,7 @@ def router(name, cores, now):
 
 
 def test_routers_follow_their_cpu_use():
-    goal, memory, size, sizes = goal_of(spec_of(router={"maxReplicas": 8})), Memory(), 2, []
+    goal, memory, size, sizes = goal_of(spec_of(router={"replicas": 1, "maxReplicas": 8})), Memory(), 2, []
     for now in range(0, 200, 5):
         used = min(now, 50) * 0.95 + max(now - 50, 0) * 0.05
         pods = [router(name, used / max(now, 1), now) for name in "ab"]

@@ -32,7 +32,8 @@ def spec_of(**fields):
 
 
 def stored(obj, status=None):
-    metadata = {"uid": "2", "resourceVersion": "7", "generation": 1, "creationTimestamp": START.isoformat()}
+    metadata = {"resourceVersion": "7", "generation": 1, "creationTimestamp": START.isoformat()}
+    metadata["uid"] = f"{obj['kind']}/{obj['metadata']['name']}"
     return obj | {"metadata": obj["metadata"] | metadata, "status": status or {}}
 
 
@@ -41,9 +42,16 @@ def pool(spec, role="mixed", replicas=1):
 
 
 def worker(spec, worker_id="mixed-0", status=READY):
+    (pod,) = group(spec, worker_id, status)
+    return pod
+
+
+def group(spec, worker_id="mixed-0", status=READY):
     role = worker_id.partition("-")[0]
     template = worker_template("chat", spec, role, IMAGES.worker)
-    return stored(children.worker_pod(SERVICE, pool(spec, role), worker_id, template), status)
+    return [
+        stored(pod, status) for pod in children.worker_pods(SERVICE, pool(spec, role), worker_id, template)
+    ]
 
 
 def routers(spec):
@@ -59,7 +67,7 @@ def look(objects, former, age):
 
 def due(spec, *objects, former=None, age=0, costs=None):
     observed = look(objects, former, age)
-    found = changes(target_of(spec, observed, IMAGES), observed, costs or {})
+    found = changes(target_of(spec, observed, IMAGES), observed, costs or {}, "tandem-system")
     return {(c.verb, c.obj["kind"], c.obj["metadata"]["name"]): c.obj | {"why": c.reason} for c in found}
 
 

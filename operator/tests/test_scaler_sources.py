@@ -4,6 +4,7 @@ import asyncio
 import json
 import threading
 import time
+from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import aiohttp
@@ -11,8 +12,9 @@ import pytest
 from test_operator_decisions import IMAGES, SERVICE, pool, routers, spec_of, worker
 
 from service import free_port, wait_until
-from tandem_operator.autoscaler import METRICS
-from tandem_operator.kubernetes import children, samples, scaler
+from tandem_operator.autoscaler import METRICS, readings
+from tandem_operator.autoscaler.readings import OUTDATED
+from tandem_operator.kubernetes import children, ranks, samples, scaler
 from tandem_operator.kubernetes.cache import Cache
 from tandem_operator.kubernetes.keys import Keys
 from tandem_operator.kubernetes.objects import SERVICE as SERVICE_LABEL
@@ -39,8 +41,8 @@ class Handler(BaseHTTPRequestHandler):
         pass
 
 
-@pytest.fixture
-def server():
+@contextmanager
+def serving():
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.url, server.asked, server.ended = (
             f"http://127.0.0.1:{server.server_port}",
@@ -54,6 +56,12 @@ def server():
         yield server
         server.ended.set()
         server.shutdown()
+
+
+@pytest.fixture
+def server():
+    with serving() as server:
+        yield server
 
 
 def series(name, pod, at, value, job="a"):
@@ -86,9 +94,9 @@ def test_a_sample_is_the_last_scrape_of_one_job_and_never_that_of_an_earlier_pod
     }
 
 
-def add_service(cache, name, replicas, address):
+def add_service(cache, name, replicas, address, **fields):
     """A service with one router and `replicas` workers, whose pods all have that address."""
-    spec = spec_of(mixed={"minReplicas": 0})
+    spec = spec_of(mixed={"minReplicas": 0}, router={"replicas": 1}, **fields)
     service = SERVICE | {"spec": spec.model_dump(by_alias=True, exclude_unset=True)}
     objects = [children.autoscaled(pool(spec, replicas=replicas)), *routers(spec), *[worker(spec)] * replicas]
     for each in [service, *objects]:
@@ -102,7 +110,7 @@ def add_service(cache, name, replicas, address):
 @pytest.fixture
 def drive(server, monkeypatch):
     """Runs a Scaler. A pod's address is taken as the start of a path on `server`."""
-    monkeypatch.setattr(scaler, "_url", lambda pod: server.url + pod["status"]["podIP"].rstrip("/"))
+    monkeypatch.setattr(ranks, "url_of", lambda pod: server.url + pod["status"]["podIP"].rstrip("/"))
     monkeypatch.setattr(scaler, "INTERVAL_SECONDS", 0.02)
     stop = threading.Event()
 
@@ -136,9 +144,9 @@ def test_when_prometheus_is_of_no_use_the_pods_are_read_and_an_event_says_so(ser
     driver = drive(cache, server.url if answer else f"http://127.0.0.1:{free_port()}")
 
     def told():
-        advice, more, _ = driver.take(key)
-        assert advice is None
-        events.extend(more)
+        found = driver.take(key)
+        assert found.advice is None
+        events.extend(found.events)
         return events
 
     wait_until(told)
@@ -152,7 +160,8 @@ def test_when_prometheus_has_every_pod_none_is_read(server, drive):
     key = add_service(cache, "ai", 1, "/")
     driver = drive(cache, server.url)
     wait_until(lambda: server.asked.count("/api/v1/query") > 2 * scaler.ROUNDS_BEFORE_WARNING)
-    assert "/metrics" not in server.asked and driver.take(key)[:2] == (None, [])
+    found = driver.take(key)
+    assert "/metrics" not in server.asked and (found.advice, found.events) == (None, [])
 
 
 def test_a_service_whose_pods_hang_delays_no_other(server, drive, monkeypatch):
@@ -162,5 +171,48 @@ def test_a_service_whose_pods_hang_delays_no_other(server, drive, monkeypatch):
         add_service(cache, f"broken-{number}", 1, "/hang")
     key = add_service(cache, "waking", 0, "/")
     driver, found = drive(cache, None), []
-    wait_until(lambda: found.append(driver.take(key)[0]) or found[-1])
+    wait_until(lambda: found.append(driver.take(key).advice) or found[-1])
     assert (found[-1].before["mixed"], found[-1].after["mixed"]) == (0, 1)
+
+
+def status_of(**fields):
+    return 200, json.dumps({"role": "mixed"} | fields)
+
+
+def test_every_data_parallel_rank_is_read_and_the_worker_has_their_mean(server, drive, monkeypatch):
+    cache = Cache()
+    key = add_service(cache, "ai", 1, "127.0.0.1", engine={"dp": 2})
+    monkeypatch.setattr(ranks, "url_of", lambda pod: server.url)
+    monkeypatch.setattr(readings, "SHORTEST_SPAN", 1e-6)
+    server.answers["/api/v1/query"] = whole(1)  # which has the first rank only
+    with serving() as second:
+        server.answers["/status"] = status_of(ranks=[f"127.0.0.1:{second.server_port}"])
+        second.answers["/metrics"] = 200, server.answers["/metrics"][1].replace("in_use 1", "in_use 101")
+        driver = drive(cache, server.url)
+        wait_until(lambda: driver.take(key).drain_cost.get("chat-mixed-0"))
+        assert driver.take(key).drain_cost == {"chat-mixed-0": (1 + 101) / 2 + 2}  # pages, and two requests
+
+
+def test_no_rank_is_called_that_is_not_on_the_workers_pods(server, drive):
+    cache, events = Cache(), []
+    key = add_service(cache, "ai", 1, "/", engine={"dp": 2})
+    with serving() as stranger:
+        server.answers["/status"] = status_of(ranks=[f"127.0.0.1:{stranger.server_port}"])
+        driver = drive(cache, None)
+        wait_until(lambda: events.extend(driver.take(key).events) or events)
+        assert events[0].reason == "WorkerUnreachable" and "none of its pods" in events[0].message
+        assert not stranger.asked
+
+
+@pytest.mark.parametrize(
+    ("updated_at", "state", "mark"),
+    [(7, "ready", "updated"), (7, "outdated", "updated"), (0, "outdated", "outdated")],
+)
+def test_a_worker_is_marked_by_its_own_weights_and_the_routers_word(server, drive, updated_at, state, mark):
+    cache = Cache()
+    key = add_service(cache, "ai", 1, "/")
+    server.answers["/status"] = status_of(capacity={"updated_at": updated_at})
+    server.answers["/metrics"] = 200, f'{server.answers["/metrics"][1]}{OUTDATED}{{state="{state}"}} 1\n'
+    driver, found = drive(cache, None), []
+    wait_until(lambda: found.append(driver.take(key).weights) or found[-1])
+    assert found[-1] == {"Pod/chat-mixed-0": mark}

@@ -1,4 +1,4 @@
-from tandem_operator.kubernetes.queue import WorkQueue
+from tandem_operator.kubernetes.queue import HEAD_START_S, WorkQueue
 
 
 def take(queue):
@@ -24,3 +24,12 @@ def test_a_key_added_while_it_is_held_comes_up_only_afterwards():
         queue.add("b")
         assert take(queue) == "b"
     assert take(queue) == "a"
+
+
+def test_an_urgent_key_passes_others_but_not_one_that_has_waited_long():
+    queue = WorkQueue()
+    queue.add("old", delay=-2 * HEAD_START_S)
+    queue.add("status")
+    queue.add("spec", urgent=True)
+    queue.add("later", delay=3600, urgent=True)
+    assert [take(queue), take(queue), take(queue)] == ["old", "spec", "status"]

@@ -11,13 +11,18 @@ from pydantic import AfterValidator, ConfigDict, Field, model_validator
 
 from tandem.config.base import Settings
 from tandem.config.engine import EngineSettings, Role
+from tandem.config.errors import SetupError
 from tandem.config.router import RouterSettings
+from tandem.config.sharding import Sharding
 
 GROUP = "serving.tandem.dev"
 VERSION = "v1alpha1"
 API_VERSION = f"{GROUP}/{VERSION}"
 ROLES: tuple[Role, ...] = ("prefill", "decode", "mixed")
 PVC_SCHEME = "pvc://"
+# In a cluster, a request that wakes a service, or meets a swap of its only worker, outwaits a pod's start.
+WORKER_WAIT_SECONDS = 900
+MOST_NODES = 256  # of one worker
 
 _DNS_NAME = r"[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*"
 _CLAIM_PATH = rf"^pvc://{_DNS_NAME}(/.*)?$"
@@ -104,6 +109,13 @@ class PoolSpec(Settings):
         "that is 0. Under external scaling, no limit.",
     )
     engine: Engine = Field(EngineSettings(), description="Settings laid over `spec.engine` for this pool.")
+    gpus_per_node: int = Field(
+        8,
+        ge=1,
+        le=1024,
+        description="GPUs of a node. A worker takes `tp` x `pp` x `dp` GPUs, and with more than this it is a "
+        "group of equal pods.",
+    )
     pod_template: PodTemplate = Field(
         PodTemplate(), description="A patch of the pool's pod template. The container is named `worker`."
     )
@@ -120,7 +132,12 @@ class RouterSpec(RouterSettings):
 
     model_config = ConfigDict(json_schema_extra=_at_least("maxReplicas", "replicas"))
 
-    replicas: int = Field(1, ge=1, le=1024, description="Fewest router pods.")
+    replicas: int | None = Field(
+        None,
+        ge=1,
+        le=1024,
+        description="Fewest router pods. Default: 2, so that one can be evicted, unless `maxReplicas` is 1.",
+    )
     max_replicas: int | None = Field(
         None, ge=1, le=1024, description="Most router pods that the autoscaler may run. Default: `replicas`."
     )
@@ -130,9 +147,16 @@ class RouterSpec(RouterSettings):
 
     @model_validator(mode="after")
     def _check_bounds(self) -> Self:
-        if self.max_replicas is not None and self.max_replicas < self.replicas:
+        if self.max_replicas is not None and self.max_replicas < self.fewest():
             raise ValueError("maxReplicas must be at least replicas")
         return self
+
+    def wait_in_cluster(self) -> int:
+        given = "worker_wait_seconds" in self.model_fields_set
+        return self.worker_wait_seconds if given else WORKER_WAIT_SECONDS
+
+    def fewest(self) -> int:
+        return self.replicas or min(2, self.max_replicas or 2)
 
     def settings(self) -> RouterSettings:
         """The part that `tandem router` takes as flags."""
@@ -220,15 +244,21 @@ class ServiceSpec(Settings):
         for role in self.pools():
             try:
                 _check_engine(self.engine_of(role))
-            except ValueError as error:
+                if (nodes := self.spread_of(role)[0]) > MOST_NODES:
+                    raise ValueError(f"tp, pp and dp need {nodes} nodes, and a worker may have {MOST_NODES}")
+            except (ValueError, SetupError) as error:
                 raise ValueError(f"with {role}.engine laid over engine, {error}") from None
         return self
 
     @model_validator(mode="after")
     def _check_budget(self) -> Self:
-        least = sum(pool.min_replicas for pool in self.pools().values())
-        if self.gpu_budget is not None and self.gpu_budget < least:
-            raise ValueError(f"gpuBudget must be at least {least}, the sum of the pools' minReplicas")
+        if self.gpu_budget is not None:
+            gpus = {role: Sharding.of(self.engine_of(role)).ranks for role in self.pools()}
+            least = sum(pool.min_replicas * gpus[role] for role, pool in self.pools().items())
+            if self.gpu_budget < least:
+                raise ValueError(f"gpuBudget must be at least {least}, the GPUs of the pools' minReplicas")
+            if self.gpu_budget < max(gpus.values()):
+                raise ValueError(f"gpuBudget must be at least {max(gpus.values())}, the GPUs of one worker")
         return self
 
     def pools(self) -> dict[Role, PoolSpec]:
@@ -240,6 +270,12 @@ class ServiceSpec(Settings):
         """`engine`, with what the pool of `role` sets laid over it."""
         override = self.pools()[role].engine.model_dump(exclude_unset=True)
         return EngineSettings.model_validate(self.engine.model_dump(exclude_unset=True) | override)
+
+    def spread_of(self, role: Role) -> tuple[int, int]:
+        """The fewest nodes among which the ranks of a worker divide evenly, and the ranks on each."""
+        ranks, most = Sharding.of(self.engine_of(role)).ranks, self.pools()[role].gpus_per_node
+        each = next(count for count in range(min(ranks, most), 0, -1) if ranks % count == 0)
+        return ranks // each, each
 
 
 class Condition(Settings):

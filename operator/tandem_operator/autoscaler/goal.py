@@ -26,19 +26,22 @@ class Goal:
     ttft: float | None = None  # seconds
     tpot: float | None = None
     gpu_budget: int | None = None
+    spills: bool = True  # routers leave prompts to the decode workers when the prefill pool is behind
 
 
 def goal_of(spec: ServiceSpec) -> Goal:
     pools: dict[PoolName, Limits] = {}
     for role, pool in spec.pools().items():
         engine = spec.engine_of(role)
-        build = engine.model_dump_json() + pool.pod_template.model_dump_json()
+        nodes, ranks = spec.spread_of(role)
+        build = f"{nodes} {engine.model_dump_json()} {pool.pod_template.model_dump_json()}"
         # With no bound at all, a pool does not grow: GPUs cost too much for that to be a default.
-        most = pool.max_replicas or min(max(pool.min_replicas, spec.gpu_budget or 1), MOST_REPLICAS)
-        pools[role] = Limits(pool.min_replicas, most, max_running=engine.max_running, build=build)
-    pools["router"] = Limits(spec.router.replicas, spec.router.max_replicas or spec.router.replicas, gpus=0)
+        afforded = (spec.gpu_budget or 0) // (nodes * ranks)
+        most = pool.max_replicas or min(max(pool.min_replicas, afforded, 1), MOST_REPLICAS)
+        pools[role] = Limits(pool.min_replicas, most, nodes * ranks, engine.max_running, build)
+    pools["router"] = Limits(spec.router.fewest(), spec.router.max_replicas or spec.router.fewest(), gpus=0)
     slo = spec.slo or Slo()
-    return Goal(pools, _seconds(slo.ttft), _seconds(slo.tpot), spec.gpu_budget)
+    return Goal(pools, _seconds(slo.ttft), _seconds(slo.tpot), spec.gpu_budget, spec.router.split == "auto")
 
 
 def _seconds(duration: str | None) -> float | None:

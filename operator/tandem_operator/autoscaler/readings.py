@@ -40,7 +40,9 @@ ROUTER_COUNTERS = {
 }
 ROUTER_GAUGES = {"running": "tandem_router_running_requests", "waiting": "tandem_router_waiting_requests"}
 REFUSALS = ("429", "503")
-METRICS = frozenset(
+OUTDATED = "tandem_router_workers"  # in the state "outdated": those that missed a weight update
+_COUNTED = {ROUTER_COUNTERS["refused"]: ("status", REFUSALS), OUTDATED: ("state", ("outdated",))}
+METRICS = frozenset({OUTDATED}).union(
     name
     for table in (WORKER_COUNTERS, WORKER_GAUGES, ROUTER_COUNTERS, ROUTER_GAUGES)
     for name in table.values()
@@ -84,7 +86,8 @@ def sample_of(series: Iterable[tuple[str, Mapping[str, str], float]], at: float)
     """One pod's series, each as its name, labels and value."""
     values: dict[str, float] = {}
     for name, labels, value in series:
-        if name in METRICS and (name != ROUTER_COUNTERS["refused"] or labels.get("status") in REFUSALS):
+        key, counted = _COUNTED.get(name, ("", ()))
+        if name in METRICS and (not key or labels.get(key) in counted):
             values[name] = values.get(name, 0.0) + value
     return Sample(at, values)
 

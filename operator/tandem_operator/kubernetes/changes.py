@@ -1,4 +1,4 @@
-"""From a target and what exists to the writes that are due: `changes(target, observed, drain_cost)`.
+"""From a target and what exists to the writes that are due: `changes(target, observed, ...)`.
 
 `plan` decides about workers. This module shows it pods as workers, and adds the children around them.
 Invariant: a router holds one model's tokenizer, and its workers stay for as long as it can get a request.
@@ -10,6 +10,7 @@ from typing import Literal, cast
 
 from tandem.config.engine import Role
 from tandem_operator.kubernetes import children
+from tandem_operator.kubernetes.groups import pods_of, size_of
 from tandem_operator.kubernetes.objects import (
     MODEL,
     REVISION,
@@ -21,11 +22,12 @@ from tandem_operator.kubernetes.objects import (
     label,
 )
 from tandem_operator.kubernetes.observed import Observed, is_ready, ready_models, state_of
-from tandem_operator.kubernetes.pods import gpus_of
+from tandem_operator.kubernetes.pods import gpus_of, has_replicas
 from tandem_operator.kubernetes.rollout import Target, giving_way
 from tandem_operator.plan import Start, Worker, plan
 
 MAKING_ROOM = "the new revision has no room to start beside it"
+WITH_ITS_WORKER = "the pods of a worker stop together"
 
 
 @dataclass(frozen=True)
@@ -35,8 +37,11 @@ class Change:
     reason: str = ""
 
 
-def changes(target: Target, observed: Observed, drain_cost: Mapping[str, float]) -> list[Change]:
-    """An `apply` for every child that should exist, as it should be, and the creations and deletions."""
+def changes(target: Target, observed: Observed, drain_cost: Mapping[str, float], home: str) -> list[Change]:
+    """An `apply` for every child that should exist, as it should be, and the creations and deletions.
+
+    `home` is the operator's namespace.
+    """
     of_workers, over_budget = _worker_changes(target, observed, drain_cost)
     routers_wait = _routers_must_wait(target, observed)
     # What is being started or stopped just now may be all that it takes.
@@ -44,11 +49,11 @@ def changes(target: Target, observed: Observed, drain_cost: Mapping[str, float])
         model = label(pod, MODEL)
         fellows = sum(is_ready(each) and label(each, MODEL) == model for each in observed.workers())
         if model == digest(target.spec.model) or fellows > 1:
-            of_workers.append(Change("delete", pod, MAKING_ROOM))
+            of_workers += _stop(pod, MAKING_ROOM)
         else:  # the last of its model: the routers move first, and hold requests for the new one
             routers_wait = False
 
-    wanted = list(_wanted(target, observed))
+    wanted = list(_wanted(target, observed, home))
     due = [Change("apply", child) for child in wanted if not (routers_wait and child["kind"] == "Deployment")]
     due += of_workers
     names = {(child["kind"], child["metadata"]["name"]) for child in wanted}
@@ -60,7 +65,7 @@ def changes(target: Target, observed: Observed, drain_cost: Mapping[str, float])
     return due
 
 
-def _wanted(target: Target, observed: Observed) -> Iterator[Object]:
+def _wanted(target: Target, observed: Observed, home: str) -> Iterator[Object]:
     service, spec, existing = observed.service, target.spec, observed.pools()
     mark = children.autoscaled if spec.scaling == "auto" else lambda child: child
     for role, pool in spec.pools().items():
@@ -68,13 +73,16 @@ def _wanted(target: Target, observed: Observed) -> Iterator[Object]:
         if role in existing:  # the write must fail if `kubectl scale` has come between
             child["metadata"]["resourceVersion"] = existing[role]["metadata"]["resourceVersion"]
         yield child
-    yield children.network_policy(service)
+    # Workers of an older revision count too, for as long as they run.
+    workers = [*target.templates.values(), *observed.workers()]
+    yield children.network_policy(service, home if any(map(has_replicas, workers)) else None)
     for model in sorted({digest(spec.model), *(label(pod, MODEL) for pod in observed.workers())}):
         yield children.workers_service(service, model)
     yield children.router_service(service)
     yield mark(children.router_deployment(service, spec, target.images.router, target.sizes["router"]))
-    for component in ("router", "worker"):
-        yield children.disruption_budget(service, component)
+    yield children.disruption_budget(service, "router")
+    count = sum(target.sizes[role] * size_of(template) for role, template in target.templates.items())
+    yield children.disruption_budget(service, "worker", count if max(map(size_of, workers)) > 1 else None)
     if spec.ingress:
         yield children.ingress(service, spec.ingress)
     if spec.gateway:
@@ -106,23 +114,35 @@ def _worker_changes(
     for worker_id, pod in pods.items():
         state = state_of(pod, observed.now)
         if state == "ready" and label(pod, MODEL) != model and moved:
-            due.append(Change("delete", pod, "no router has its model" if proven else MAKING_ROOM))
+            due += _stop(pod, "no router has its model" if proven else MAKING_ROOM)
             state = "stopping"
+        elif state == "stopping":
+            due += _stop(pod, WITH_ITS_WORKER)
         elif state == "ready" and label(pod, MODEL) == model and routed - {model}:
             state = "starting"  # while a router of an older model takes requests, it replaces nobody
         role, cost = cast(Role, label(pod, ROLE)), drain_cost.get(pod["metadata"]["name"], 0.0)
         workers.append(Worker(worker_id, role, state, label(pod, REVISION), created(pod).timestamp(), cost))
 
     budget, held, over_budget = target.spec.gpu_budget, sum(map(gpus_of, pods.values())), set()
+    # Groups that wait for nodes side by side could each get some, and none all. So a pool's go one by one.
+    placing = {w.role for w in workers if w.state == "pending" and target.has(pods[w.id])}
     for action in plan(target.pools, workers):
         if not isinstance(action, Start):
-            due.append(Change("delete", pods[action.id], action.reason))
+            due += _stop(pods[action.id], action.reason)
         # A pod names its pool's uid. A pool that is only now being made brings us back here with its event.
         elif (pool := pools.get(action.role)) and not is_deleting(pool):
             template = target.templates[action.role]
+            if action.role in placing and size_of(template) > 1:
+                continue
             if budget is not None and held + gpus_of(template) > budget:
                 over_budget.add(action.role)
                 continue
             held += gpus_of(template)
-            due.append(Change("create", children.worker_pod(service, pool, action.id, template)))
+            placing.add(action.role)
+            due += [Change("create", pod) for pod in children.worker_pods(service, pool, action.id, template)]
     return due, over_budget
+
+
+def _stop(worker: Object, reason: str) -> list[Change]:
+    left = (pod for pod in pods_of(worker) if not is_deleting(pod))
+    return [Change("delete", pod, WITH_ITS_WORKER if place else reason) for place, pod in enumerate(left)]

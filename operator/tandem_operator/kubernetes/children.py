@@ -8,15 +8,20 @@ from datetime import datetime
 from tandem.config.engine import Role
 from tandem.config.service import Gateway, Ingress, PoolSpec, ServiceSpec, WorkerPoolSpec
 from tandem_operator.kubernetes import pods
+from tandem_operator.kubernetes.groups import size_of
 from tandem_operator.kubernetes.objects import (
     KINDS,
+    LEADER,
+    MEETS_AT,
     MODEL,
+    NODE,
     REPLICAS,
     ROLE,
     SERVICE,
     Event,
     Object,
     digest,
+    label,
     owner_reference,
     stem,
     timestamp,
@@ -36,6 +41,7 @@ PUBLIC_PATHS = {"/v1": "Prefix"} | dict.fromkeys(
     ),
     "Exact",
 )
+OPERATOR_LABELS = {"app.kubernetes.io/name": "tandem-operator"}  # as the chart gives them to its pods
 
 
 def child_name(service: Object, suffix: str = "") -> str:
@@ -110,26 +116,35 @@ def http_route(service: Object, spec: Gateway) -> Object:
     return _child(service, "HTTPRoute", "", body)
 
 
-def network_policy(service: Object) -> Object:
-    """Mooncake's ports are picked at run time and ask for no key, so only fellow workers may reach them."""
-    workers = {"matchLabels": pods.selector(service["metadata"]["name"], "worker")}
+def network_policy(service: Object, operator_namespace: str | None) -> Object:
+    """The ports of Mooncake and NCCL are picked at run time and ask for no key, so only workers reach them.
+
+    Those of data-parallel ranks are picked so too. With `operator_namespace`, their callers are let in.
+    """
+    name = service["metadata"]["name"]
+    workers = {"matchLabels": pods.selector(name, "worker")}
+    trusted: list[Object] = [{"podSelector": workers}]
+    if operator_namespace:
+        namespace = {"matchLabels": {"kubernetes.io/metadata.name": operator_namespace}}
+        trusted.append({"podSelector": {"matchLabels": pods.selector(name, "router")}})
+        trusted.append({"namespaceSelector": namespace, "podSelector": {"matchLabels": OPERATOR_LABELS}})
     body = {
         "podSelector": workers,
         "policyTypes": ["Ingress"],
         # Our own port has its key, and Prometheus and the operator may call from anywhere.
-        "ingress": [
-            {"from": [{"podSelector": workers}]},
-            {"ports": [{"port": pods.PORT, "protocol": "TCP"}]},
-        ],
+        "ingress": [{"from": trusted}, {"ports": [{"port": pods.PORT, "protocol": "TCP"}]}],
     }
     return _child(service, "NetworkPolicy", "workers", body)
 
 
-def disruption_budget(service: Object, component: str) -> Object:
-    """One for all the pools, since any worker can take over from any other."""
+def disruption_budget(service: Object, component: str, of_pods: int | None = None) -> Object:
+    """One for all the pools, since any worker can take over from any other.
+
+    Kubernetes takes a pool's replicas for its number of pods. Where that is wrong, `of_pods` tells it.
+    """
     body = {
         "selector": {"matchLabels": pods.selector(service["metadata"]["name"], component)},
-        "maxUnavailable": 1,
+        **({"maxUnavailable": 1} if of_pods is None else {"minAvailable": max(of_pods - 1, 0)}),
         "unhealthyPodEvictionPolicy": "AlwaysAllow",  # a crashing pod must not hold up a node's drain
     }
     return _child(service, "PodDisruptionBudget", f"{component}s", body)
@@ -175,13 +190,28 @@ def worker_pool(service: Object, role: Role, pool: PoolSpec, replicas: int) -> O
 
 def pool_selector(service: Object, role: Role) -> str:
     labels = pods.selector(service["metadata"]["name"], "worker") | {ROLE: role}
-    return ",".join(f"{key}={value}" for key, value in labels.items())
+    return ",".join([*(f"{key}={value}" for key, value in labels.items()), f"!{LEADER}"])  # one pod a worker
 
 
-def worker_pod(service: Object, pool: Object, worker_id: str, template: Object) -> Object:
-    pod = _child(service, "Pod", worker_id, template["spec"])
-    pod["metadata"] |= template["metadata"] | {"ownerReferences": [owner_reference(pool)]}
-    return pod
+def worker_pods(service: Object, pool: Object, worker_id: str, template: Object) -> list[Object]:
+    """One for each of the worker's nodes. The first has the worker's name, and the others meet it there."""
+    first, nodes, made = child_name(service, worker_id), size_of(template), []
+    listing = f"workers-{label(template, MODEL)}"
+    for node in range(nodes):
+        pod = _child(service, "Pod", f"{worker_id}-{node}" if node else worker_id, template["spec"])
+        metadata = pod["metadata"]
+        metadata |= template["metadata"] | {"ownerReferences": [owner_reference(pool)]}
+        if nodes > 1:
+            pod["spec"] = pod["spec"] | {
+                "hostname": metadata["name"],
+                "subdomain": child_name(service, listing),
+            }
+            meets_at = f"{first}.{_host(service, listing)}" if node else first
+            metadata["annotations"] = metadata["annotations"] | {NODE: str(node), MEETS_AT: meets_at}
+        if node:
+            metadata["labels"] = metadata["labels"] | {LEADER: first}
+        made.append(pod)
+    return made
 
 
 def _host(service: Object, suffix: str = "") -> str:

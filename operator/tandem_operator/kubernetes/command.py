@@ -45,8 +45,7 @@ def main(argv: list[str]) -> int:
         ) from None
 
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
-    for chatty in ("kopf", "aiohttp.access"):  # a line for each event, and for each probe
-        logging.getLogger(chatty).setLevel(logging.WARNING)
+    logging.getLogger("kopf").setLevel(logging.WARNING)  # or it writes a line for each event
     images = Images(args.router_image, args.worker_image)
     controller.run(images, args.namespace, args.lease_namespace, args.prometheus_url, args.health_port)
     return 0

@@ -1,15 +1,21 @@
 """kopf watches, threads reconcile, and one more thread runs the autoscaler.
 
 The only handlers are raw event handlers, which store nothing on objects and add no finalizer. They just
-fill the cache and queue a service, so nothing blocks kopf's loop. A standby replica watches too.
+fill the cache and queue a service, so nothing blocks kopf's loop. A standby replica only waits for the
+lease, so it costs the API server nothing else.
 """
 
+import gc
 import logging
+import signal
 import socket
+import sys
 import threading
 import time
 import uuid
+from functools import partial
 from http import HTTPStatus
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any
 
 import kopf
@@ -20,7 +26,16 @@ from tandem_operator.kubernetes.cache import Cache
 from tandem_operator.kubernetes.client import ApiError, Client
 from tandem_operator.kubernetes.keys import load_keys
 from tandem_operator.kubernetes.lease import Lease
-from tandem_operator.kubernetes.objects import CHILD_KINDS, KINDS, OPTIONAL_KIND, SERVICE, Key, key_of
+from tandem_operator.kubernetes.objects import (
+    CHILD_KINDS,
+    KINDS,
+    OPTIONAL_KIND,
+    SERVICE,
+    Key,
+    annotation,
+    is_deleting,
+    key_of,
+)
 from tandem_operator.kubernetes.pods import Images
 from tandem_operator.kubernetes.queue import WorkQueue
 from tandem_operator.kubernetes.reconcile import RESYNC_S, Reconciler
@@ -38,35 +53,61 @@ def run(
     images: Images, namespace: str | None, home: str, prometheus: str | None, health_port: int | None
 ) -> None:
     """Operate on `namespace`, or on all, until SIGTERM or SIGINT. `home` has the operator's own objects."""
-    client, cache = Client(connections=THREADS + 2), Cache()
+    client = Client(connections=THREADS + 2)
     try:
-        _relist(client, cache, namespace)  # also because kopf would wait in silence for a missing CRD
+        _relist(client, Cache(), namespace)  # kopf would wait in silence for a missing CRD
         keys = load_keys(client, home)
     except ApiError as error:
         raise SetupError(str(error)) from None
-    queue: WorkQueue[Key] = WorkQueue()
-    lease = Lease(client, home, f"{socket.gethostname()}_{uuid.uuid4().hex[:8]}")
-    scaler = Scaler(cache, images, keys, prometheus, queue.add)
-    reconciler = Reconciler(client, cache, images, keys, scaler)
-    for _ in range(THREADS):
-        threading.Thread(target=_work, args=(queue, lease, reconciler), daemon=True).start()
-    threading.Thread(target=scaler.run, args=(lease.is_held,), daemon=True).start()
-    threading.Thread(target=_keep_listing, args=(client, cache, namespace), daemon=True).start()
-    stop = threading.Event()
+    if health_port:
+        _answer_probes(health_port)
+    for number in (signal.SIGTERM, signal.SIGINT):  # until kopf takes them
+        signal.signal(number, lambda *_: sys.exit(0))
+    lease, stop = Lease(client, home, f"{socket.gethostname()}_{uuid.uuid4().hex[:8]}"), threading.Event()
     keeper = threading.Thread(target=lease.keep, args=(stop,))
     keeper.start()
     try:
+        lease.wait_until_held()
+        cache = Cache()
+        while not _try_to_list(client, cache, namespace):  # a reconcile must see all that exists
+            time.sleep(RETRY_S)
+        queue: WorkQueue[Key] = WorkQueue()
+        scaler = Scaler(cache, images, keys, prometheus, partial(queue.add, urgent=True))
+        reconciler = Reconciler(client, cache, images, keys, scaler, home)
+        for _ in range(THREADS):
+            threading.Thread(target=_work, args=(queue, lease, reconciler), daemon=True).start()
+        threading.Thread(target=scaler.run, args=(lease.is_held,), daemon=True).start()
+        threading.Thread(target=_keep_listing, args=(client, cache, namespace), daemon=True).start()
+        gc.freeze()  # or each full collection would go through all that the imports have made
         kopf.run(
             registry=_handlers(cache, queue),
             settings=_settings(),
             clusterwide=not namespace,
             namespaces=[namespace] if namespace else [],
             standalone=True,
-            liveness_endpoint=f"http://0.0.0.0:{health_port}/live" if health_port else None,
         )
     finally:
         stop.set()
         keeper.join()
+
+
+class _Probe(BaseHTTPRequestHandler):
+    timeout = 10
+
+    def do_GET(self) -> None:
+        self.send_response(HTTPStatus.OK if self.path == "/live" else HTTPStatus.NOT_FOUND)
+        self.end_headers()
+
+    def log_message(self, format: str, *args: Any) -> None:
+        pass
+
+
+def _answer_probes(port: int) -> None:
+    try:
+        server = ThreadingHTTPServer(("", port), _Probe)
+    except (OSError, OverflowError) as error:
+        raise SetupError(f"cannot listen on port {port} ({error}): set another --health-port") from None
+    threading.Thread(target=server.serve_forever, daemon=True).start()
 
 
 def _relist(client: Client, cache: Cache, namespace: str | None) -> None:
@@ -82,13 +123,19 @@ def _relist(client: Client, cache: Cache, namespace: str | None) -> None:
                 raise ApiError(error.status, f"cannot list {KINDS[kind].plural}: {cause}") from None
 
 
+def _try_to_list(client: Client, cache: Cache, namespace: str | None) -> bool:
+    try:
+        _relist(client, cache, namespace)
+    except ApiError as error:
+        log.warning("%s", error)
+        return False
+    return True
+
+
 def _keep_listing(client: Client, cache: Cache, namespace: str | None) -> None:
     while True:
         time.sleep(RELIST_S)
-        try:
-            _relist(client, cache, namespace)
-        except ApiError as error:
-            log.warning("%s", error)
+        _try_to_list(client, cache, namespace)
 
 
 def _work(queue: WorkQueue[Key], lease: Lease, reconciler: Reconciler) -> None:
@@ -111,10 +158,13 @@ def _handlers(cache: Cache, queue: WorkQueue[Key]) -> kopf.OperatorRegistry:
         obj = event["object"]
         (cache.remove if event["type"] == "DELETED" else cache.put)(obj)
         namespace, name = key_of(obj)
-        if obj["kind"] != "InferenceService":
-            name = obj["metadata"].get("annotations", {}).get(SERVICE)
+        if obj["kind"] == "InferenceService":
+            # A new spec or a lost child calls for children. Most other events only change a status.
+            urgent = obj["metadata"]["generation"] != obj.get("status", {}).get("observedGeneration")
+        else:
+            name, urgent = annotation(obj, SERVICE), event["type"] == "DELETED" or is_deleting(obj)
         if name:
-            queue.add((namespace, name), GATHER_S)
+            queue.add((namespace, name), GATHER_S, urgent)
 
     registry = kopf.OperatorRegistry()
     kopf.on.login(registry=registry)(kopf.login_via_client)

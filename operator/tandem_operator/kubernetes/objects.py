@@ -63,6 +63,12 @@ ROLE = f"{GROUP}/role"
 REVISION = f"{GROUP}/revision"
 MODEL = f"{GROUP}/model"  # a digest of `spec.model`
 REPLICAS = f"{GROUP}/replicas"  # the size that the autoscaler last gave a pool, which tells a manual edit
+LEADER = f"{GROUP}/leader"  # a label on the other pods of a worker that has several: the name of its first
+NODES = f"{GROUP}/nodes"  # annotations of such pods: how many there are,
+NODE = f"{GROUP}/node"  # which one this is,
+MEETS_AT = f"{GROUP}/meets-at"  # and the first one's host name
+DP = f"{GROUP}/dp"  # an annotation of a worker with several data-parallel ranks: how many
+WEIGHTS = f"{GROUP}/weights"  # an annotation of a worker: "updated" through /admin, or "outdated"
 
 _LONGEST_STEM = 40  # leaves room for every suffix within the 63 characters of a DNS label
 
@@ -81,6 +87,10 @@ def stem(name: str) -> str:
 
 def label(obj: Object, key: str) -> str:
     return obj["metadata"].get("labels", {}).get(key, "")
+
+
+def annotation(obj: Object, key: str) -> str:
+    return obj["metadata"].get("annotations", {}).get(key, "")
 
 
 def slim(obj: Object) -> Object:

@@ -2,9 +2,11 @@
 
 from dataclasses import dataclass
 from datetime import datetime, timedelta
+from functools import cached_property
 
 from tandem.config.engine import Role
 from tandem.config.service import ROLES
+from tandem_operator.kubernetes.groups import workers_of
 from tandem_operator.kubernetes.objects import (
     COMPONENT,
     MODEL,
@@ -45,8 +47,12 @@ class Observed:
         return [pod for pod in self.of_kind("Pod") if label(pod, COMPONENT) == "router"]
 
     def workers(self, role: Role | None = None) -> list[Object]:
-        roles = (role,) if role else ROLES
-        return [pod for pod in self.of_kind("Pod") if label(pod, ROLE) in roles]
+        """One object for each, however many pods it has: see `groups`."""
+        return [worker for worker in self._workers if role in (None, label(worker, ROLE))]
+
+    @cached_property
+    def _workers(self) -> list[Object]:
+        return workers_of(pod for pod in self.of_kind("Pod") if label(pod, ROLE) in ROLES)
 
 
 def is_ready(pod: Object) -> bool:

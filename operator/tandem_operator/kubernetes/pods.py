@@ -12,12 +12,28 @@ from dataclasses import dataclass
 from tandem.config.engine import EngineSettings, Role
 from tandem.config.flags import to_flags
 from tandem.config.keys import ADMIN_KEY, API_KEY
-from tandem.config.service import PVC_SCHEME, PodTemplate, SecretKey, ServiceSpec
+from tandem.config.service import GROUP, PVC_SCHEME, PodTemplate, SecretKey, ServiceSpec
 from tandem.protocol.framing import WORKER_KEY
-from tandem_operator.kubernetes.objects import COMPONENT, MODEL, REVISION, ROLE, SERVICE, Object, digest, stem
+from tandem_operator.kubernetes.groups import size_of
+from tandem_operator.kubernetes.objects import (
+    COMPONENT,
+    DP,
+    MEETS_AT,
+    MODEL,
+    NODE,
+    NODES,
+    REVISION,
+    ROLE,
+    SERVICE,
+    Object,
+    annotation,
+    digest,
+    stem,
+)
 from tandem_operator.kubernetes.patch import merge
 
 PORT = 8000
+MEETING_PORT = 8001  # at which the pods of a worker find its first
 USER = 65532  # the images' user
 GPU = "nvidia.com/gpu"
 HOST, ZONE = "kubernetes.io/hostname", "topology.kubernetes.io/zone"
@@ -26,9 +42,7 @@ MODEL_FOLDER = "/mnt/model"
 CACHE_FOLDER = "/mnt/model-cache"
 # A pod ends as soon as it has drained. With no peer to take them, that is when its longest stream has.
 GRACE_SECONDS = 600
-PROCESS_GIB = 6  # of host memory that a worker needs beside its host cache
-# A request that wakes a service, or meets a swap of its only worker, has to outwait a pod's start.
-WORKER_WAIT_SECONDS = 900
+PROCESS_GIB = 6  # of host memory that a rank needs beside the host cache
 
 
 @dataclass(frozen=True)
@@ -46,18 +60,23 @@ def worker_key_secret(name: str) -> SecretKey:
     return SecretKey(name=f"{stem(name)}-worker-key")
 
 
-def gpus_of(pod: Object) -> int:
-    """What a pod, or a template, asks for. A malformed patch counts as none: it will be refused."""
+def gpus_of(worker: Object) -> int:
+    """What all its pods ask for, or would. A malformed patch counts as none: it will be refused."""
     try:
-        return sum(
-            int(each.get("resources", {}).get("limits", {}).get(GPU, 0)) for each in pod["spec"]["containers"]
-        )
+        limits = (each.get("resources", {}).get("limits", {}) for each in worker["spec"]["containers"])
+        return size_of(worker) * sum(int(each.get(GPU, 0)) for each in limits)
     except (AttributeError, KeyError, TypeError, ValueError):
         return 0
 
 
+def has_replicas(worker: Object) -> bool:
+    """Whether it has data-parallel ranks, which listen on ports of their own."""
+    return bool(annotation(worker, DP))
+
+
 def worker_template(name: str, spec: ServiceSpec, role: Role, image: str) -> Object:
-    engine = spec.engine_of(role)
+    """That of each of a worker's pods. They differ only in what their command line reads from annotations."""
+    engine, (nodes, ranks) = spec.engine_of(role), spec.spread_of(role)
     engine = engine.model_copy(update={"kernel_cache": engine.kernel_cache or KERNEL_FOLDER})
     identity = ["--id=$(POD_NAME)", "--advertise=$(POD_IP)", "--role=$(POD_ROLE)"]
     identity.append(f"--revision={_service_revision(spec, image)}")
@@ -67,28 +86,36 @@ def worker_template(name: str, spec: ServiceSpec, role: Role, image: str) -> Obj
             _from_pod("POD_IP", "status.podIP"),
             _from_pod("POD_ROLE", f"metadata.labels['{ROLE}']"),
         ],
-        # A container's own /dev/shm holds 64 MiB, too little for torch's shared tensors.
+        # A container's own /dev/shm holds 64 MiB, too little for NCCL and torch's shared tensors.
         "volumeMounts": [{"name": "shm", "mountPath": "/dev/shm"}],
     }
+    if nodes > 1:
+        identity += [f"--nodes={nodes}", "--node=$(POD_NODE)", f"--leader=$(POD_MEETS_AT):{MEETING_PORT}"]
+        for variable, key in (("POD_NODE", NODE), ("POD_MEETS_AT", MEETS_AT)):
+            own["env"].append(_from_pod(variable, f"metadata.annotations['{key}']"))
     extra: Object = {
         "containers": [{"name": "worker"} | own],
         "volumes": [{"name": "shm", "emptyDir": {"medium": "Memory"}}],
     }
     if engine.device != "cpu":
-        extra["containers"][0]["resources"] = {"limits": {GPU: "1"}}
+        extra["containers"][0]["resources"] = {"limits": {GPU: str(ranks)}}
         extra["tolerations"] = [{"key": GPU, "operator": "Exists", "effect": "NoSchedule"}]
     pod = merge(_pod(name, spec, "worker", image, [*identity, *map(_literal, to_flags(engine))]), extra)
     template = _template(name, spec, "worker", pod, spec.pools()[role].pod_template)
     # A malformed patch is passed on as it is, for the API server to refuse in its own words.
     with suppress(AttributeError, LookupError, TypeError):
         template["spec"] = merge(
-            template["spec"], _room_for_caches(engine, template["spec"]["containers"][0])
+            template["spec"], _room_for_caches(engine, ranks, template["spec"]["containers"][0])
         )
+    if nodes > 1:
+        template["metadata"]["annotations"][NODES] = str(nodes)
+    if engine.dp > 1:
+        template["metadata"]["annotations"][DP] = str(engine.dp)
     template["metadata"]["labels"] |= {REVISION: digest(template), ROLE: role}
     return template
 
 
-def _room_for_caches(engine: EngineSettings, container: Object) -> Object:
+def _room_for_caches(engine: EngineSettings, ranks: int, container: Object) -> Object:
     """The memory and folders that `engine` calls for, where the user's patch has not provided them."""
     volumes, mounts = [], []
     covered = [mount["mountPath"] for mount in container["volumeMounts"] if not mount.get("readOnly")]
@@ -99,9 +126,10 @@ def _room_for_caches(engine: EngineSettings, container: Object) -> Object:
             volumes.append({"name": f"tandem-{name}", "emptyDir": {}})
             mounts.append({"name": f"tandem-{name}", "mountPath": path})
             covered.append(path)
-    needs = {"memory": engine.host_cache_gb and engine.host_cache_gb + PROCESS_GIB}
+    # Each rank of the pod has tiers of its own.
+    needs = {"memory": engine.host_cache_gb and ranks * (engine.host_cache_gb + PROCESS_GIB)}
     if any(volume["name"] == "tandem-disk-cache" for volume in volumes):
-        needs["ephemeral-storage"] = engine.disk_cache_gb + 1
+        needs["ephemeral-storage"] = ranks * engine.disk_cache_gb + 1
     given = {
         name for amounts in container["resources"].values() if isinstance(amounts, dict) for name in amounts
     }
@@ -125,8 +153,7 @@ def router_template(name: str, spec: ServiceSpec, workers_host: str, image: str)
     settings = spec.router.settings()
     # Clients name the model as the spec does, not by the folder where its claim is mounted.
     settings = settings.model_copy(update={"served_model_name": settings.served_model_name or spec.model})
-    if "worker_wait_seconds" not in settings.model_fields_set:
-        settings = settings.model_copy(update={"worker_wait_seconds": WORKER_WAIT_SECONDS})
+    settings = settings.model_copy(update={"worker_wait_seconds": spec.router.wait_in_cluster()})
     keys = {API_KEY: spec.api_key_secret, ADMIN_KEY: spec.admin_key_secret}
     flags = [f"--discover={workers_host}:{PORT}", *map(_literal, to_flags(settings))]
     own = {
@@ -143,11 +170,18 @@ def router_template(name: str, spec: ServiceSpec, workers_host: str, image: str)
 def _template(name: str, spec: ServiceSpec, component: str, pod: Object, patch: PodTemplate) -> Object:
     return {
         "metadata": {
-            "labels": patch.metadata.labels | selector(name, component) | {MODEL: digest(spec.model)},
-            "annotations": patch.metadata.annotations | {SERVICE: name},
+            "labels": _theirs(patch.metadata.labels)
+            | selector(name, component)
+            | {MODEL: digest(spec.model)},
+            "annotations": _theirs(patch.metadata.annotations) | {SERVICE: name},
         },
         "spec": merge(pod, patch.spec),
     }
+
+
+def _theirs(marks: dict[str, str]) -> dict[str, str]:
+    """Ours tell which pods belong together, so a patch sets none of them."""
+    return {key: value for key, value in marks.items() if not key.startswith(f"{GROUP}/")}
 
 
 def _pod(name: str, spec: ServiceSpec, command: str, image: str, flags: list[str]) -> Object:

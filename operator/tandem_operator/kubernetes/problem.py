@@ -6,11 +6,20 @@ A message holds nothing that ticks, such as a count of restarts, so a lasting pr
 from typing import NamedTuple
 
 from tandem.config.errors import SETUP_EXIT_CODE, SETUP_PREFIX
+from tandem_operator.kubernetes.groups import is_outdated, pods_of, size_of
 from tandem_operator.kubernetes.objects import ROLE, Object, condition, is_deleting, label
 from tandem_operator.kubernetes.observed import Observed, is_ready
 
 # Most telling first: a wrong model matters more than the node that its worker is waiting for.
-_REASONS = ("SetupFailed", "ImagePullFailed", "OutOfMemory", "CannotStart", "Unschedulable", "Crashed")
+_REASONS = (
+    "SetupFailed",
+    "ImagePullFailed",
+    "OutOfMemory",
+    "CannotStart",
+    "Unschedulable",
+    "Crashed",
+    "Outdated",
+)
 _PULL_FAILURES = {"ErrImagePull", "ImagePullBackOff", "ErrImageNeverPull", "InvalidImageName"}
 _START_FAILURES = {"CreateContainerConfigError", "CreateContainerError", "RunContainerError"}
 
@@ -26,10 +35,27 @@ def find_problem(observed: Observed) -> Problem | None:
     refusal = condition(observed.deployment() or {}, "ReplicaFailure")
     if refusal.get("status") == "True":
         problems.append(Problem("CannotStart", f"router: {refusal.get('message', '')}"))
+    if outdated := [pod["metadata"]["name"] for pod in pods if is_outdated(pod)]:
+        advice = "send a whole one to /admin/weights, or save the weights and change `model`"
+        problems.append(Problem("Outdated", f"{', '.join(outdated)} missed the last weight update: {advice}"))
+    return _most_telling(problems)
+
+
+def pod_problem(worker: Object) -> Problem | None:
+    """Of a router, or of all the pods of a worker."""
+    pods = pods_of(worker)
+    problems = [problem for pod in pods if (problem := _own_problem(pod))]
+    if len(pods) < size_of(worker):
+        message = f"{label(worker, ROLE)} worker has {len(pods)} of its {size_of(worker)} pods"
+        problems.append(Problem("CannotStart", message))
+    return _most_telling(problems)
+
+
+def _most_telling(problems: list[Problem]) -> Problem | None:
     return min(problems, key=lambda problem: _REASONS.index(problem.reason), default=None)
 
 
-def pod_problem(pod: Object) -> Problem | None:
+def _own_problem(pod: Object) -> Problem | None:
     role, status = label(pod, ROLE), pod.get("status", {})
     who = f"{role} worker" if role else "router"
     scheduled = condition(pod, "PodScheduled")

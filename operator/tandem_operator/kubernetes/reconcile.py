@@ -4,7 +4,8 @@ It does not matter why it runs or how often. When nothing has changed, it makes 
 """
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from http import HTTPStatus
 
@@ -15,12 +16,14 @@ from tandem_operator.kubernetes import children
 from tandem_operator.kubernetes.cache import Cache
 from tandem_operator.kubernetes.changes import MAKING_ROOM, Change, changes
 from tandem_operator.kubernetes.client import ApiError, Client
+from tandem_operator.kubernetes.groups import pods_of
 from tandem_operator.kubernetes.keys import Keys
 from tandem_operator.kubernetes.objects import (
     OPTIONAL_KIND,
     REPLICAS,
     ROLE,
     SERVICE,
+    WEIGHTS,
     Event,
     Key,
     Object,
@@ -35,7 +38,7 @@ from tandem_operator.kubernetes.objects import (
 from tandem_operator.kubernetes.observed import Observed, is_ready
 from tandem_operator.kubernetes.pods import Images, worker_key_secret
 from tandem_operator.kubernetes.problem import Problem, find_problem
-from tandem_operator.kubernetes.rollout import target_of
+from tandem_operator.kubernetes.rollout import Target, target_of
 from tandem_operator.kubernetes.scaler import Scaler
 from tandem_operator.kubernetes.sizes import Advice, undone_edits
 from tandem_operator.kubernetes.status import invalid_status, pool_status, service_status
@@ -62,9 +65,11 @@ class _Known:
 
 
 class Reconciler:
-    def __init__(self, client: Client, cache: Cache, images: Images, keys: Keys, scaler: Scaler) -> None:
+    def __init__(
+        self, client: Client, cache: Cache, images: Images, keys: Keys, scaler: Scaler, home: str
+    ) -> None:
         self._client, self._cache, self._images, self._keys = client, cache, images, keys
-        self._scaler = scaler
+        self._scaler, self._home = scaler, home
         self._known: dict[Key, _Known] = {}
 
     def reconcile(self, key: Key) -> float | None:
@@ -82,15 +87,19 @@ class Reconciler:
             self._report(observed, invalid_status(observed, _invalid(error)), [])
             return RESYNC_S
 
+        found = self._scaler.take(key)
+        advice, events = found.advice, found.events
+        marks = {uid: {"annotations": {WEIGHTS: mark or None}} for uid, mark in found.weights.items()}
+        observed = self._edit_pods(marks, observed)
         target = target_of(spec, observed, self._images)
-        advice, events, drain_cost = self._scaler.take(key)
         decided: list[str] = []
         if advice and (advice.generation, advice.before) == (service["metadata"]["generation"], target.sizes):
             observed = self._flip(advice, observed)
             target, decided = replace(target, sizes=advice.after), advice.reasons
 
         problem = find_problem(observed)
-        due = changes(target, observed, drain_cost)
+        observed = self._make_pools(target, observed)
+        due = changes(target, observed, found.drain_cost, self._home)
         no_key = self._give_key(service, problem, any(change.verb == "create" for change in due))
         done, refusal = self._carry_out(due, observed)
         flipped = bool(advice and advice.flips)
@@ -103,30 +112,54 @@ class Reconciler:
             if change.reason == MAKING_ROOM:
                 target = target.noting(room_made_at=timestamp(observed.now))
                 events.append(Event("MakingRoom", f"{change.obj['metadata']['name']} stops: {MAKING_ROOM}"))
-        status = service_status(target, observed, no_key or refusal or problem, bool(done), decided)
-        self._report(observed, status, events)
-        if not done:  # otherwise the events of our writes bring a newer look
+        # The events of our writes bring a newer look, for which a first status and those of pools can wait.
+        if "status" in service or not done or events:
+            status = service_status(target, observed, no_key or refusal or problem, bool(done), decided)
+            self._report(observed, status, events)
+        if not done:
             for role, pool in observed.pools().items():
                 self._set_status(pool, pool_status(observed, role, target.pools))
         rolling = any(is_ready(pod) and not target.has(pod) for pod in observed.workers())
         return ROLLOUT_RESYNC_S if rolling and not refusal else RESYNC_S
 
+    def _make_pools(self, target: Target, observed: Observed) -> Observed:
+        """A pod names its pool's uid. So new pools come first, and their pods in the same pass."""
+        if not (missing := target.templates.keys() - observed.pools().keys()):
+            return observed
+        known, made = self._known[key_of(observed.service)], []
+        for change in changes(target, observed, {}, self._home):
+            if change.obj["kind"] == "WorkerPool" and change.obj["spec"]["role"] in missing:
+                with suppress(ApiError, Refused):  # it is tried again with the others, and reported there
+                    if pool := self._write(change, None, observed.service):
+                        self._cache.put(pool)
+                        known.settled.add(_pair(change.obj, pool))
+                        made.append(pool)
+                        log.info("%s/%s: apply WorkerPool %s", *key_of(observed.service), key_of(pool)[1])
+        return replace(observed, children=observed.children + made)
+
     def _flip(self, advice: Advice, observed: Observed) -> Observed:
         """The workers have their new roles already. This moves their pods to the pools of those roles."""
-        pods, pools = {pod["metadata"]["name"]: pod for pod in observed.workers()}, observed.pools()
-        moved = {}
-        for flip in advice.flips:
-            if (pod := pods.get(flip.worker)) and flip.role in pools:
-                metadata = {
-                    "uid": pod["metadata"]["uid"],
-                    "labels": {ROLE: flip.role},
-                    "ownerReferences": [owner_reference(pools[flip.role])],
-                }
-                moved[pod["metadata"]["uid"]] = after = self._client.patch(pod, {"metadata": metadata})
-                self._cache.put(after)
-        return replace(
-            observed, children=[moved.get(each["metadata"]["uid"], each) for each in observed.children]
-        )
+        workers, pools = {each["metadata"]["name"]: each for each in observed.workers()}, observed.pools()
+        edits = {
+            pod["metadata"]["uid"]: {
+                "labels": {ROLE: flip.role},
+                "ownerReferences": [owner_reference(pools[flip.role])],
+            }
+            for flip in advice.flips
+            if flip.worker in workers and flip.role in pools
+            for pod in pods_of(workers[flip.worker])
+        }
+        return self._edit_pods(edits, observed)
+
+    def _edit_pods(self, metadata: Mapping[str, Object], observed: Observed) -> Observed:
+        """`metadata` has a patch for some of the pods, by uid."""
+        after = []
+        for child in observed.children:
+            if (uid := child["metadata"]["uid"]) in metadata:
+                child = self._client.patch(child, {"metadata": metadata[uid] | {"uid": uid}})
+                self._cache.put(child)
+            after.append(child)
+        return replace(observed, children=after)
 
     def _give_key(self, service: Object, problem: Problem | None, new_pod: bool) -> Problem | None:
         """We may not read Secrets, so we offer it again for a new worker, or a pod that misses it."""

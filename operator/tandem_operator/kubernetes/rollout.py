@@ -12,6 +12,7 @@ from datetime import datetime, timedelta
 
 from tandem.config.engine import Role
 from tandem.config.service import ROLES, Rollout, ServiceSpec
+from tandem_operator.kubernetes.groups import is_outdated, pods_of
 from tandem_operator.kubernetes.objects import (
     REVISION,
     ROLE,
@@ -150,6 +151,8 @@ def _last_good(asked: Target, observed: Observed) -> Target | None:
 
 
 def _failure(pod: Object, target: Target, now: datetime) -> str | None:
+    if is_outdated(pod):  # a new worker of the last good revision would be so too
+        return None
     problem = None if is_deleting(pod) else pod_problem(pod)
     if problem and problem.reason == "Unschedulable":
         made = _room_made_at(target)
@@ -159,11 +162,13 @@ def _failure(pod: Object, target: Target, now: datetime) -> str | None:
     return problem.message if problem else None
 
 
-def _lacks_room(pod: Object, now: datetime) -> bool:
+def _lacks_room(worker: Object, now: datetime) -> bool:
     """As opposed to a pod that fits no node for a reason that stopping another would not mend."""
-    scheduled = condition(pod, "PodScheduled")
-    full = scheduled.get("reason") == "Unschedulable" and "Insufficient " in scheduled.get("message", "")
-    return full and now - created(pod) >= MAKE_ROOM_AFTER
+    full = any(
+        each.get("reason") == "Unschedulable" and "Insufficient " in each.get("message", "")
+        for each in (condition(pod, "PodScheduled") for pod in pods_of(worker))
+    )
+    return full and now - created(worker) >= MAKE_ROOM_AFTER
 
 
 def _room_made_at(target: Target) -> datetime | None:

@@ -14,31 +14,47 @@ from dataclasses import dataclass, field, replace
 from typing import cast
 
 import aiohttp
-import msgspec
 from pydantic import ValidationError
 
 from tandem.config.service import ServiceSpec
-from tandem.protocol.commands import call
-from tandem.protocol.framing import FrameError, authorization
-from tandem_operator.autoscaler import INTERVAL_SECONDS, Memory, Pod, PoolName, Sample, decide, goal_of
-from tandem_operator.autoscaler.readings import level_of
-from tandem_operator.kubernetes import samples
+from tandem_operator.autoscaler import INTERVAL_SECONDS, Goal, Memory, Pod, PoolName, Sample, decide, goal_of
+from tandem_operator.autoscaler.readings import OUTDATED, level_of
+from tandem_operator.kubernetes import ranks, samples
 from tandem_operator.kubernetes.cache import Cache
+from tandem_operator.kubernetes.groups import is_outdated, pods_of
 from tandem_operator.kubernetes.keys import Keys
-from tandem_operator.kubernetes.objects import ROLE, Event, Key, Object, created, is_deleting, key_of, label
+from tandem_operator.kubernetes.objects import (
+    MODEL,
+    ROLE,
+    WEIGHTS,
+    Event,
+    Key,
+    Object,
+    annotation,
+    created,
+    is_deleting,
+    key_of,
+    label,
+)
 from tandem_operator.kubernetes.observed import Observed, is_ready, ready_since, state_of
-from tandem_operator.kubernetes.pods import PORT, Images, gpus_of
+from tandem_operator.kubernetes.pods import Images, gpus_of, has_replicas
+from tandem_operator.kubernetes.ranks import Rank
 from tandem_operator.kubernetes.rollout import Target, target_of
 from tandem_operator.kubernetes.sizes import Advice
 
 log = logging.getLogger(__name__)
 
-CHECK_ROLE_EVERY_S = 30.0
 ROUNDS_BEFORE_WARNING = 3
 
 
-class _Role(msgspec.Struct):
-    role: str
+@dataclass
+class Findings:
+    """What the reconcile acts on."""
+
+    advice: Advice | None = None
+    events: list[Event] = field(default_factory=list)
+    drain_cost: dict[str, float] = field(default_factory=dict)
+    weights: dict[str, str] = field(default_factory=dict)  # by a pod's uid: a new value for its annotation
 
 
 @dataclass
@@ -47,12 +63,9 @@ class _State:
     task: asyncio.Task[None] | None = None
     memory: Memory = field(default_factory=Memory)
     revisions: dict[str, str] = field(default_factory=dict)  # of the workers that `memory` was learned from
-    roles: dict[str, tuple[str, float]] = field(default_factory=dict)  # by uid: as last confirmed, and when
+    ranks: dict[str, list[Rank]] = field(default_factory=dict)  # by worker, as this round found them
     troubles: dict[str, int] = field(default_factory=dict)  # by an Event's reason: rounds that it has lasted
-    # For the reconcile:
-    advice: Advice | None = None
-    events: list[Event] = field(default_factory=list)
-    drain_cost: dict[str, float] = field(default_factory=dict)
+    found: Findings = field(default_factory=Findings)
 
 
 class Scaler:
@@ -64,12 +77,11 @@ class Scaler:
         self._lock = threading.Lock()  # guards what the reconcile takes
         self._states: dict[Key, _State] = {}
 
-    def take(self, key: Key) -> tuple[Advice | None, list[Event], dict[str, float]]:
+    def take(self, key: Key) -> Findings:
         """What has been found since the last call, and the cost of draining each worker."""
         with self._lock:
             state = self._states.get(key) or _State("")
-            taken = state.advice, state.events, state.drain_cost
-            state.advice, state.events = None, []
+            taken, state.found = state.found, Findings(drain_cost=state.found.drain_cost)
         return taken
 
     def run(self, is_active: Callable[[], bool]) -> None:
@@ -95,7 +107,7 @@ class Scaler:
         if key not in self._states or self._states[key].uid != uid:
             self._states[key] = _State(uid)
         state = self._states[key]
-        if state.task is None or state.task.done():
+        if any(map(is_ready, observed.of_kind("Pod"))) and (state.task is None or state.task.done()):
             state.task = asyncio.create_task(self._round(state, observed))
 
     async def _round(self, state: _State, observed: Observed) -> None:
@@ -103,13 +115,12 @@ class Scaler:
         try:
             spec = ServiceSpec.model_validate(observed.service["spec"])
             await self._hold_roles(state, observed)
-            if any(map(is_ready, observed.routers() + observed.workers())):
-                await self._decide(state, observed, target_of(spec, observed, self._images))
+            await self._decide(state, observed, target_of(spec, observed, self._images))
         except ValidationError:  # the reconcile reports it
             pass
         except Exception:
             log.exception("%s/%s: the autoscaler failed", *key)
-        if state.advice or state.events:
+        if state.found.advice or state.found.events or state.found.weights:
             self._wake(key)
 
     async def _decide(self, state: _State, observed: Observed, target: Target) -> None:
@@ -117,13 +128,12 @@ class Scaler:
         if state.revisions != target.revisions:
             state.revisions, state.memory = target.revisions, Memory(start_seconds=state.memory.start_seconds)
         pods = {pod["metadata"]["name"]: pod for pod in observed.workers() + observed.routers()}
-        goal = goal_of(target.spec)
-        limits = dict(goal.pools)
-        for role, template in target.templates.items():
-            limits[role] = replace(limits[role], gpus=gpus_of(template))
         seen = [_pod(pod, observed, found.get(name)) for name, pod in pods.items()]
-        decision = decide(replace(goal, pools=limits), target.sizes, seen, state.memory, time.time())
-        state.memory, state.drain_cost = decision.memory, decision.drain_cost
+        decision = decide(_goal(target, observed), target.sizes, seen, state.memory, time.time())
+        state.memory = decision.memory
+        with self._lock:
+            state.found.drain_cost = decision.drain_cost
+            state.found.weights = _new_marks(observed, state.ranks, found)
         if target.spec.scaling == "external":  # which still has a use for the costs of draining
             return
         unread = ", ".join(decision.unread)
@@ -137,10 +147,12 @@ class Scaler:
         changed = [
             name for name, size in decision.replicas.items() if size != target.sizes[name] or name in flipped
         ]
+        if any(map(has_replicas, observed.workers())):
+            source += "; a worker's are the mean of its data-parallel ranks"
         reasons = [f"{decision.reasons[name]} (metrics from {source})" for name in changed]
         generation = observed.service["metadata"]["generation"]
         with self._lock:
-            state.advice = (
+            state.found.advice = (
                 Advice(generation, target.sizes, decision.replicas, reasons, flips) if changed else None
             )
 
@@ -149,7 +161,7 @@ class Scaler:
         pods = {
             pod["metadata"]["name"]: pod
             for pod in observed.workers() + observed.routers()
-            if state_of(pod, observed.now) in ("ready", "stopping") and _address(pod)
+            if state_of(pod, observed.now) in ("ready", "stopping") and ranks.address_of(pod)
         }
         found: dict[str, Sample] = {}
         # A request that finds the service asleep should not have to wait for a scrape as well.
@@ -163,7 +175,7 @@ class Scaler:
             found = {
                 name: each
                 for name, each in found.items()
-                if level_of(_pod(pods[name], observed, each), time.time())
+                if level_of(_pod(pods[name], observed, each), time.time()) and not has_replicas(pods[name])
             }
             if not found and not trouble:
                 trouble = (
@@ -172,50 +184,43 @@ class Scaler:
             self._note(state, "PrometheusUnusable", trouble and f"{trouble}; the pods are read instead")
         rest = [name for name in pods if name not in found]
         source = "the pods" if not found else "Prometheus and the pods" if rest else "Prometheus"
-        read = await asyncio.gather(*(samples.from_pod(self._session, _url(pods[name])) for name in rest))
+
+        def urls(name: str) -> list[str]:
+            if has_replicas(pods[name]):  # Prometheus knows the first rank's port only
+                return [rank.url for rank in state.ranks.get(name, [])]
+            return [ranks.url_of(pods[name])]
+
+        read = await asyncio.gather(*(ranks.measure(self._session, urls(name)) for name in rest))
         return found | {name: sample for name, sample in zip(rest, read, strict=True) if sample}, source
 
     async def _hold_roles(self, state: _State, observed: Observed) -> None:
         """A flip may have been cut short between the worker and its label, and `/admin` can change a role."""
-        key, now = key_of(observed.service), time.monotonic()
-        pods = {pod["metadata"]["uid"]: pod for pod in observed.workers() if is_ready(pod) and _address(pod)}
-        state.roles = {
-            uid: (role, at)
-            for uid, (role, at) in state.roles.items()
-            if uid in pods and role == label(pods[uid], ROLE) and now - at < CHECK_ROLE_EVERY_S
-        }
+        key, state.ranks = key_of(observed.service), {}
 
-        async def hold(pod: Object) -> str:
-            role, name = label(pod, ROLE), pod["metadata"]["name"]
+        async def hold(worker: Object) -> str:
+            role, name = label(worker, ROLE), worker["metadata"]["name"]
             try:
-                header = authorization(self._keys.of(key))
-                status = await samples.fetch(self._session, f"{_url(pod)}/status", authorization=header)
-                actual = msgspec.json.decode(status, type=_Role).role
-            except (samples.Unreadable, msgspec.DecodeError) as error:
+                state.ranks[name] = await ranks.find(self._session, worker, self._keys.of(key))
+            except samples.Unreadable as error:
                 return f"cannot ask {name} for its role: {error}"
-            if actual == role:
-                state.roles[pod["metadata"]["uid"]] = role, now
-            elif trouble := await self._tell(state, key, pod, role):
-                return trouble
-            else:
+            if wrong := {rank.role for rank in state.ranks[name]} - {role}:
+                if trouble := await self._tell(state, key, worker, role):
+                    return trouble
                 with self._lock:
-                    state.events.append(
-                        Event("EditUndone", f"{name} was {actual}, and is {role} again", True)
+                    state.found.events.append(
+                        Event("EditUndone", f"{name} was {min(wrong)}, and is {role} again", True)
                     )
             return ""
 
-        troubles = await asyncio.gather(*(hold(pod) for uid, pod in pods.items() if uid not in state.roles))
+        running = [each for each in observed.workers() if is_ready(each) or is_outdated(each)]
+        troubles = await asyncio.gather(*(hold(each) for each in running if ranks.address_of(each)))
         self._note(state, "WorkerUnreachable", max(troubles, default=""))
 
-    async def _tell(self, state: _State, key: Key, pod: Object, role: str) -> str:
+    async def _tell(self, state: _State, key: Key, worker: Object, role: str) -> str:
         """Gives a worker a role. Returns what went wrong, if anything."""
-        state.roles.pop(pod["metadata"]["uid"], None)
-        command = _address(pod), PORT, "role", {"role": role}, samples.TIMEOUT_S, self._keys.of(key)
-        try:
-            cause = (await asyncio.to_thread(call, *command)).error
-        except (OSError, FrameError) as error:
-            cause = str(error) or type(error).__name__
-        if trouble := cause and f"cannot make {pod['metadata']['name']} a {role} worker: {cause}":
+        name = worker["metadata"]["name"]
+        cause = await ranks.give_role(state.ranks.get(name, []), role, self._keys.of(key))
+        if trouble := cause and f"cannot make {name} a {role} worker: {cause}":
             log.warning("%s/%s: %s", *key, trouble)
         return trouble
 
@@ -224,19 +229,38 @@ class Scaler:
         state.troubles[reason] = state.troubles.get(reason, 0) + 1 if trouble else 0
         if state.troubles[reason] == ROUNDS_BEFORE_WARNING:
             with self._lock:
-                state.events.append(Event(reason, trouble, warning=True))
+                state.found.events.append(Event(reason, trouble, warning=True))
+
+
+def _goal(target: Target, observed: Observed) -> Goal:
+    goal = goal_of(target.spec)
+    limits = dict(goal.pools)
+    for role, template in target.templates.items():
+        # A weight update lives in the workers, and would be lost with the last of them.
+        updated = any(annotation(each, WEIGHTS) == "updated" for each in observed.workers(role))
+        limits[role] = replace(
+            limits[role], gpus=gpus_of(template), least=max(limits[role].least, int(updated))
+        )
+    return replace(goal, pools=limits)
+
+
+def _new_marks(observed: Observed, asked: dict[str, list[Rank]], found: dict[str, Sample]) -> dict[str, str]:
+    """Routers remember an update even when no worker has it any more, so their word counts too."""
+    told = ((label(pod, MODEL), found.get(pod["metadata"]["name"])) for pod in observed.routers())
+    missed = {model for model, sample in told if sample and sample.values.get(OUTDATED, 0) > 0}
+    marks = {}
+    for worker in observed.workers():
+        if own := asked.get(worker["metadata"]["name"]):
+            mark = "outdated" if label(worker, MODEL) in missed else ""
+            mark = "updated" if all(rank.updated for rank in own) else mark
+            if mark != annotation(worker, WEIGHTS):
+                marks[worker["metadata"]["uid"]] = mark
+    return marks
 
 
 def _pod(pod: Object, observed: Observed, sample: Sample | None) -> Pod:
-    restarted = any(each.get("restartCount") for each in pod.get("status", {}).get("containerStatuses", []))
+    statuses = (each.get("status", {}).get("containerStatuses", []) for each in pods_of(pod))
+    restarted = any(container.get("restartCount") for each in statuses for container in each)
     start = (ready_since(pod) - created(pod)).total_seconds() if is_ready(pod) and not restarted else None
     role = cast(PoolName, label(pod, ROLE) or "router")
     return Pod(pod["metadata"]["name"], role, state_of(pod, observed.now), sample, start)
-
-
-def _address(pod: Object) -> str:
-    return pod.get("status", {}).get("podIP", "")
-
-
-def _url(pod: Object) -> str:
-    return f"http://{_address(pod)}:{PORT}"

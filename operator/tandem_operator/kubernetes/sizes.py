@@ -37,7 +37,7 @@ def sizes_of(spec: ServiceSpec, observed: Observed) -> Sizes:
     for role, pool in spec.pools().items():
         former = scaled[role]["spec"] if role in scaled else {"replicas": 0, "minReplicas": 0}
         sizes[role] = replicas_within(pool, former["replicas"], former["minReplicas"])
-    return sizes | {"router": spec.router.replicas}
+    return sizes | {"router": spec.router.fewest()}
 
 
 def undone_edits(spec: ServiceSpec, observed: Observed) -> Iterator[Event]:

@@ -39,6 +39,10 @@ def main(argv: list[str]) -> int:
     from tandem_operator.simulator.scenario import DEFAULT_SPEC, Requests, Scenario
 
     spec = read_service(args.file).spec if args.file else DEFAULT_SPEC
+    if sharded := [role for role in spec.pools() if spec.spread_of(role) != (1, 1)]:
+        raise SetupError(
+            f"only workers of one GPU are simulated: leave out the {sharded[0]} pool's tp, pp and dp"
+        )
     requests = Requests.of(read_trace(args.trace))
     if (count := len(requests) * args.scale) > MOST_REQUESTS:
         raise SetupError(f"that makes {count:,} requests, and at most {MOST_REQUESTS:,} fit: lower --scale")

@@ -94,7 +94,7 @@ class Fleet:
         # Within a tick, requests also leave the queue. So the bound only counts once it is reached.
         admitted = arrivals if room and ready else arrivals[:room]
         if not ready:
-            self._held = [r for r in admitted if until - self.book.at[r] <= router.worker_wait_seconds]
+            self._held = [r for r in admitted if until - self.book.at[r] <= router.wait_in_cluster()]
             admitted = self._held
         elif admitted:
             local = self._place_prompts(admitted, prefills, decoders) if prefills else admitted
