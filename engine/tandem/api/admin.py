@@ -92,7 +92,7 @@ def _chosen(fleet: Fleet, worker: str | None) -> list[Link]:
             return loaded
         raise unavailable("no worker is ready")
     # A pod that came back at another address is listed twice for a moment.
-    if named := [link for link in fleet.links.values() if link.id == worker]:
+    if named := [link for link in fleet.workers() if link.id == worker]:
         return [min(named, key=lambda link: link.state == "dead")]
     message = f"there is no worker `{worker:.200}`: /admin/workers lists their ids"
     raise ApiError(message, "worker", 404, "worker_not_found")

@@ -14,8 +14,8 @@ from starlette.requests import ClientDisconnect
 from tandem.api.admin import command, read_arguments, relay
 from tandem.api.errors import CLIENT_LEFT, ApiError, unavailable
 from tandem.router.fleet import Fleet
+from tandem.router.freshness import SLOW_SECONDS
 
-SLOW_SECONDS = 1800.0  # for commands that move all of the weights
 PIECE_BYTES = 8 << 20
 TENSORS = "application/octet-stream"
 
@@ -83,7 +83,7 @@ async def _update(fleet: Fleet, http: Request) -> Results:
         links = [link for link in fleet.links.values() if link.state in ("ready", "draining")]
         await asyncio.gather(*(link.call("weights.discard", named, SLOW_SECONDS) for link in links))
         raise ApiError(f"no weights were changed: {error}", error.param, error.status, error.code) from None
-    commit = {**named, "updated_at": _after_every_update(fleet)}
+    commit = {**staging, "updated_at": _after_every_update(fleet)}
     return await command(fleet, "weights.commit", commit, seconds=SLOW_SECONDS, stalls=True)
 
 
@@ -108,7 +108,7 @@ async def _send_tensors(fleet: Fleet, named: dict[str, str], http: Request) -> N
 
 def _all_loaded(fleet: Fleet) -> set[tuple[str, int]]:
     """One that is still to start would be left with the old weights."""
-    links = fleet.links.values()
+    links = fleet.workers()
     if absent := [link.id for link in links if link.state not in ("ready", "draining")]:
         raise ApiError(
             f"not every worker is loaded: wait for {', '.join(absent)}", status=409, code="command_failed"

@@ -69,6 +69,7 @@ class Submit(Struct, tag=True, omit_defaults=True):
     priority: int = 0  # lower is sooner
     cache_salt: str = ""  # requests share pages only with those of the same salt
     last_resort: bool = False  # no other worker is left for it, so one that is draining takes it too
+    traced: bool = False  # asks for its `Phase`s
     media: tuple[Media, ...] = ()  # in the order of their tokens
 
 
@@ -131,6 +132,15 @@ class Ended(Struct, array_like=True):
     detail: str = ""
 
 
+class Phase(Struct, array_like=True):
+    """A part of a request's time on a worker, up to its first token there. Machines share no clock."""
+
+    id: int
+    name: Literal["queue", "fetch", "compute"]
+    began: float  # seconds before this frame was sent
+    ended: float
+
+
 class Output(Struct, tag=True, omit_defaults=True):
     """All that one step has for one router, to be read in the order of the fields.
 
@@ -145,6 +155,7 @@ class Output(Struct, tag=True, omit_defaults=True):
     ids: list[int] = []
     tokens: list[int] = []  # tokens[i] is the next token of ids[i]; an id may repeat
     ended: list[Ended] = []
+    phases: list[Phase] = []  # in a frame of their own, before that of the token
 
 
 HEARTBEAT_SECONDS = 0.5

@@ -40,6 +40,7 @@ class Capacity(Struct, frozen=True):
     abilities: Abilities = Abilities()
     origin: str = ""  # names the weights that it started with
     updated_at: int = 0  # orders weight updates; 0 while it has those
+    updated_from: tuple[str, str] | None = None  # the last update's folder and digest, if it came from one
 
 
 class Status(Struct, tag=True):

@@ -8,6 +8,7 @@
 | `weights.append`  | `Piece`   | Collects the bytes of a safetensors file         |
 | `weights.stage`   | `Staging` | Reads and checks an update, and changes nothing  |
 | `weights.commit`  | `Commit`  | Puts a staged update in place                    |
+| `weights.catch_up`| `Missed`  | Stages and commits an update that others have    |
 | `weights.discard` | `Update`  | Forgets an update                                |
 | `save`            | `Folder`  | Writes a sharded checkpoint                      |
 
@@ -31,7 +32,14 @@ class Staging(Update):
 
 
 class Commit(Update):
-    updated_at: int = 0  # for `Capacity`
+    updated_at: int = 0  # these two are for `Capacity`
+    path: str | None = None
+
+
+class Missed(Struct, forbid_unknown_fields=True):
+    path: str
+    digest: str  # what the folder held when the others read it
+    updated_at: int
 
 
 class Folder(Struct, forbid_unknown_fields=True):

@@ -43,7 +43,7 @@ class Assigner:
         for link in takers + draining:
             if link.revision not in keys:
                 root = root_name(link.fingerprint, stream.cache_salt)
-                keys[link.revision] = page_keys(root, tokens, link.page_size) if choice else []
+                keys[link.revision] = page_keys(root, tokens, link.page_size, stream.media) if choice else []
             offered[link.name] = link.candidate(keys[link.revision], now)
             offered[link.name].draining = link in draining
 
@@ -81,7 +81,9 @@ class Assigner:
                 peer=Peer(*peer.address) if peer else None,
                 priority=stream.priority,
                 cache_salt=stream.cache_salt,
+                media=stream.media,
                 last_resort=last_resort,
+                traced=stream.phases is not None,
                 options=results.missing() if results else None,
             )
 

@@ -110,9 +110,10 @@ class Dispatcher:
 
     def on_status(self, link: Link) -> None:
         fleet = self.fleet
+        fleet.note(link)
         self._freshness.mark(fleet.links.values())
-        if link in fleet.outdated():
-            log.warning("worker %s gets no request, since it %s", link.id, freshness.ADVICE)
+        for outdated in fleet.outdated():
+            fleet.spawn(self._freshness.catch_up(outdated))
         fleet.update_limits()
         fleet.watch_caches()
         if link.state == "ready":
@@ -128,10 +129,13 @@ class Dispatcher:
     def on_silent(self, link: Link) -> None:
         for leg in self._movable(link):
             # The worker may only be slow, and a suspicion must not fail a request.
-            if leg.stream.deaths + 1 < MAX_DEATHS:
-                leg.stream.deaths += 1
-                self._suspects.setdefault(link, []).append(leg.stream)
-                self._move(leg.stream, "silent")
+            stream = leg.stream
+            if stream.is_new_death(link):
+                if stream.deaths + 1 >= MAX_DEATHS:
+                    continue
+                stream.deaths, stream.died_with = stream.deaths + 1, link.group
+                self._suspects.setdefault(link, []).append(stream)
+            self._move(stream, "silent")
         for stream in self._readers_of(link):  # they would wait until the read timed out
             self._move(stream, "silent")
 
@@ -139,7 +143,7 @@ class Dispatcher:
         """It has not died. That excuses a stream only once, or one that stalls workers would circle."""
         for stream in self._suspects.pop(link, ()):
             stream.deaths -= not stream.acquitted
-            stream.acquitted = True
+            stream.acquitted, stream.died_with = True, None
 
     def on_outputs(self, link: Link, outputs: list[Output]) -> None:
         # A write is most of a token's cost, so a router that is behind catches up with one for each stream.
@@ -151,6 +155,7 @@ class Dispatcher:
                 leg.stream.reader.flush()
 
     def on_lost(self, link: Link, expected: bool) -> None:
+        self.fleet.note(link)
         self.fleet.update_limits()
         self._leaving.discard(link)
         self._suspects.pop(link, None)
@@ -158,7 +163,8 @@ class Dispatcher:
             stream = leg.stream
             if stream.outcome:  # a reader may end other streams along with its own
                 continue
-            stream.deaths += not expected
+            if not expected and stream.is_new_death(link):
+                stream.deaths, stream.died_with = stream.deaths + 1, link.group
             stream.deadline = None
             if stream.deaths >= MAX_DEATHS:
                 self._end(stream, "unavailable", f"{MAX_DEATHS} workers died while they ran this request")
@@ -170,6 +176,9 @@ class Dispatcher:
         for leg_id, found, fetched in output.reused:
             if leg := legs.get(leg_id):
                 leg.found, leg.fetched = found, fetched
+        for phase in output.phases:
+            if (leg := legs.get(phase.id)) and leg.stream.phases is not None:
+                leg.stream.phases.append((link.id, phase.name, now - phase.began, now - phase.ended))
         for result in output.results:
             if (leg := legs.get(result.id)) and leg.stream.results:
                 leg.stream.results.add(result)

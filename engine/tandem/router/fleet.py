@@ -1,8 +1,13 @@
-"""The workers that a router knows. One that is no longer listed stays until its link closes."""
+"""The workers that a router knows. One that is no longer listed stays until its link closes.
+
+Each data-parallel rank of a worker counts as a worker, and is listed for as long as the first rank names it.
+They drain and die together, so once one of them does, none takes a request.
+"""
 
 import asyncio
 from collections.abc import AsyncIterator, Coroutine
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any
 
 import msgspec
@@ -25,16 +30,40 @@ class Fleet:
         self.links: dict[str, Link] = {}
         self.limits: Limits | None = None  # outlasts the workers that it came from
         self._owner = owner
+        self._listed: list[Address] = []
+        self._ranks: dict[Link, list[Address]] = {}  # by the first rank, while it is connected
         self._tasks: set[asyncio.Task[None]] = set()
 
     async def follow(self, listings: AsyncIterator[list[Address]]) -> None:
-        async for addresses in listings:
-            for link in self.links.values():
-                link.listed = link.address in addresses
-            for address in addresses:
-                if str(address) not in self.links:
-                    link = self.links[str(address)] = Link(address, self._owner)
-                    self.spawn(self._keep(link))
+        async for self._listed in listings:
+            self._relist()
+
+    def note(self, link: Link) -> None:
+        """Follow a link's new status, or its loss."""
+        named = link.status.ranks if link.status and link.state != "dead" else []
+        ranks = [link.address.beside(rank) for rank in named]
+        if ranks != self._ranks.get(link, []):
+            if link not in self._ranks:
+                link.group = object()
+            self._ranks[link] = ranks
+            if not ranks:
+                del self._ranks[link]
+            self._relist()
+        for first in self.links.values():
+            others = [self.links[str(rank)] for rank in self._ranks.get(first, [])]
+            first.was_ready |= all(rank.state == "ready" for rank in (first, *others))
+
+    def _relist(self) -> None:
+        addresses = dict.fromkeys(chain(self._listed, *self._ranks.values()))
+        for link in self.links.values():
+            link.listed = link.address in addresses
+        for address in addresses:
+            if str(address) not in self.links:
+                link = self.links[str(address)] = Link(address, self._owner)
+                self.spawn(self._keep(link))
+        for first, ranks in self._ranks.items():
+            for rank in ranks:
+                self.links[str(rank)].group = first.group
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> None:
         task = asyncio.create_task(work)
@@ -45,9 +74,15 @@ class Fleet:
         await link.run()
         del self.links[link.name]
 
+    def workers(self) -> list[Link]:
+        return [link for link in self.links.values() if not (link.status and link.status.state == "follower")]
+
     def ready(self) -> list[Link]:
         links = self.links.values()
-        return [link for link in links if link.state == "ready" and not (link.silent or link.outdated)]
+        ready = [link for link in links if link.state == "ready" and not (link.silent or link.outdated)]
+        if failing := {link.group for link in links if link.group and _fails(link)}:
+            return [link for link in ready if link.group not in failing]
+        return ready
 
     def outdated(self) -> list[Link]:
         return [link for link in self.links.values() if link.state == "ready" and link.outdated]
@@ -63,7 +98,7 @@ class Fleet:
                 link.watch()
 
     def all_were_ready(self) -> bool:
-        return all(link.was_ready for link in self.links.values())
+        return all(link.was_ready for link in self.workers() if link.address in self._listed)
 
     def update_limits(self) -> None:
         if known := [link.status.capacity for link in self.ready() if link.status and link.status.capacity]:
@@ -73,7 +108,12 @@ class Fleet:
 
     def describe(self) -> list[dict[str, Any]]:
         """The answer of /admin/workers."""
-        return [_describe(link) for link in self.links.values()]
+        return [_describe(link) for link in self.workers()]
+
+
+def _fails(link: Link) -> bool:
+    """One that has never answered may just be out of this router's reach."""
+    return link.silent or (link.status is not None and link.state in ("draining", "dead"))
 
 
 def _describe(link: Link) -> dict[str, Any]:

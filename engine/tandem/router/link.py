@@ -44,6 +44,12 @@ class Address(NamedTuple):
     host: str
     port: int
 
+    def beside(self, text: str) -> "Address":
+        """HOST:PORT, as the worker here names it. With no host or a wildcard, it is on this host."""
+        host, _, port = text.rpartition(":")
+        host = host.removeprefix("[").removesuffix("]")
+        return Address(self.host if host in ("", "0.0.0.0", "::") else host, int(port))
+
     def __str__(self) -> str:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
@@ -73,6 +79,8 @@ class Link(asyncio.Protocol):
         self.state: State = "dead"
         self.was_ready = False
         self.outdated = False  # see `freshness`
+        self.told_of_update = 0
+        self.group: object | None = None  # the same for the data-parallel ranks of one run of a worker
         self.status: Status | None = None  # the last one, kept after a death for the worker's id and role
         self.load = Load()
         self.legs: dict[int, Leg] = {}
@@ -284,7 +292,6 @@ class Link(asyncio.Protocol):
             log.info("worker %s at %s is %s", status.id, self.name, status.state)
         self.status, self.state, self._complaint = status, status.state, ""
         self._report(status.load)
-        self.was_ready |= status.state == "ready"
         self._owner.on_status(self)
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -292,11 +299,11 @@ class Link(asyncio.Protocol):
         self._transport = None
         self._closed.set()
         self._report(Load())
-        self.watched = False
+        self.watched, self.told_of_update = False, 0
         self.index.clear()
         for call_id in self._calls:
             self._take_reply(Reply(call_id, error="the worker went away before it answered"))
-        if self.status and before != "dead":
+        if self.status and before not in ("dead", "follower"):
             level = logging.INFO if before == "draining" else logging.WARNING
             log.log(level, "worker %s at %s is gone", self.status.id, self.name)
         self._owner.on_lost(self, expected=before == "draining")

@@ -10,6 +10,7 @@ import struct
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal, Protocol
 
+from tandem.protocol.media import Media
 from tandem.protocol.messages import Sampling
 from tandem.router.results import Results
 
@@ -51,6 +52,8 @@ class Stream:
     results: Results | None = None  # holds its options, if it has any; filled before the reader is called
     priority: int = 0  # lower is sooner
     cache_salt: str = ""
+    media: tuple[Media, ...] = ()  # kept to the end: any worker may have to compute the prompt
+    phases: list[tuple[str, str, float, float]] | None = None  # while traced: worker, name, monotonic times
 
     reader: Reader = field(init=False)
     output: list[int] = field(default_factory=list)
@@ -62,6 +65,7 @@ class Stream:
     leg: Leg | None = None  # on the worker that generates
     prefill: Leg | None = None  # on the prefill worker, for as long as that may hold a lease
     deaths: int = 0  # workers that died with it
+    died_with: object | None = None  # the `group` of the last of them
     acquitted: bool = False  # a worker that seemed to die with it came back
     refused_by: set[str] = field(default_factory=set)
     revision: str = ""  # once it has output and has left a worker: only this one may go on with it
@@ -71,6 +75,10 @@ class Stream:
     @property
     def prompt_len(self) -> int:
         return len(self.prompt) // 4
+
+    def is_new_death(self, link: Link) -> bool:
+        """The ranks of one worker die one death."""
+        return link.group is None or link.group is not self.died_with
 
     @property
     def lacks_prompt_rows(self) -> bool:

@@ -15,5 +15,6 @@ class Batch:
     decodes: int = 0  # how many of those, at the front, sampled before
     chunks: list[tuple[Request, int]] = field(default_factory=list)  # the other entries, and where they end
     prompt_tokens: int = 0  # that those compute
+    pixels: int = 0  # of the pictures and videos that begin in those
     leaving: list[Request] = field(default_factory=list)  # their pages are released when this step ends
     then: list[Callable[[], None]] = field(default_factory=list)

@@ -20,7 +20,7 @@ class Paging:
 
     def cached_prefix(self, request: Request, tokens: int) -> list[int]:
         """The cached whole pages among the request's first `tokens` tokens."""
-        extend_names(request.names, self.root_of(request), request.tokens, self.page_size)
+        extend_names(request.names, self.root_of(request), request.tokens, self.page_size, request.media)
         return self.pool.match(request.names[: request.reusable(tokens) // self.page_size])
 
     def advance(self, request: Request, computed: int) -> None:
@@ -29,7 +29,9 @@ class Paging:
         first, full = request.published, min(computed, len(request.tokens)) // self.page_size
         if full > first:
             if full > len(request.names):
-                extend_names(request.names, self.root_of(request), request.tokens, self.page_size)
+                extend_names(
+                    request.names, self.root_of(request), request.tokens, self.page_size, request.media
+                )
             self.pool.publish(request.pages[first:full], request.names[first:full])
             request.published = full
 

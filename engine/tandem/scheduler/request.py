@@ -4,6 +4,7 @@ from array import array
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from tandem.protocol.media import Media
 from tandem.protocol.messages import Ended, Output, Peer, Reason, Sampling
 from tandem.protocol.options import Result
 from tandem.protocol.status import Load
@@ -44,6 +45,7 @@ class Request:
     stop_tokens: frozenset[int]
     priority: int = 0
     cache_salt: str = ""
+    media: tuple[Media, ...] = ()
     peer: Peer | None = None  # whose cache is worth asking, until it has been asked
     arrived: float | None = None  # the worker's clock, until the first token
     # Told how many tokens of a prompt are in `pages` for good, each time a step that added some has ended.

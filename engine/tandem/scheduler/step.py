@@ -7,6 +7,7 @@ they are launched, so a row may be given to another request in the very next ste
 
 from dataclasses import dataclass, field
 
+from tandem.protocol.media import Media
 from tandem.protocol.messages import Sampling
 from tandem.scheduler.task import Task
 
@@ -22,6 +23,7 @@ class Admission:
     sampling: Sampling
     task: Task | None = None
     generates: bool = True  # if not, it samples nothing, and may fill the whole context
+    media: tuple[Media, ...] = ()
 
 
 @dataclass(slots=True)

@@ -99,7 +99,8 @@ class Leases:
         if added := lease.request.pages[len(lease.pages) : count]:
             if not lease.content:
                 request = lease.request
-                lease.content = content_name(self._scheduler.root_of(request), request.tokens[: lease.length])
+                root = self._scheduler.root_of(request)
+                lease.content = content_name(root, request.tokens[: lease.length], request.media)
             self._scheduler.pool.share(added)
             lease.pages += added
             lease.tokens = min(count * self._scheduler.page_size, lease.length)

@@ -59,7 +59,8 @@ class Fetches:
         return bool(self._need_pages)
 
     def start(self, request: Request, source: Source) -> None:
-        wanted = Wanted(content_name(self._scheduler.root_of(request), request.tokens), source, self)
+        content = content_name(self._scheduler.root_of(request), request.tokens, request.media)
+        wanted = Wanted(content, source, self)
         self._by_request[request] = self._by_wanted[wanted] = _Fetch(request, wanted, len(request.tokens))
         self.tier.open(wanted)
 

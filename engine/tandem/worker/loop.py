@@ -32,6 +32,7 @@ from tandem.worker.commands import COMMANDS
 from tandem.worker.engine import Engine, StepRunner
 from tandem.worker.fetches import Fetches
 from tandem.worker.holdings import Store, Watchers
+from tandem.worker.phases import Phases
 from tandem.worker.restores import Restores
 from tandem.worker.tier_metrics import tier_metrics
 
@@ -95,6 +96,7 @@ class Loop:
         self._stores: list[Store] = [tier for tier in (scheduler.pool, host and host.pool, self.disk) if tier]
         self.watchers = Watchers(self._stores)
         self.commands = CommandRunner(self, COMMANDS)
+        self._phases = Phases()
 
         self.role: Role = "mixed"
         self.announce: Callable[[], None] = lambda: None  # sends every router a new `Status`
@@ -120,6 +122,8 @@ class Loop:
                 self._expire()
             worked = bool(commands.running) and commands.advance()
             worked |= engine.turn(not (self.paused or commands.holds_steps or self._router_behind))
+            if self._phases.open:
+                self._phases.look(engine.in_flight[-1][1] if engine.in_flight else now, self.load())
             worked |= self._flush()
             worked |= not self.paused and self.fetches.reserve()
             if self.draining and (self._drained() or self._cannot_finish()):
@@ -188,6 +192,8 @@ class Loop:
     def handle(self, link: RouterLink, message: ToWorker) -> None:
         if isinstance(message, Submit):
             self._submit(link.client, message)
+            if message.traced and (request := link.client.requests.get(message.id)):
+                self._phases.add(request, link.connection)
         elif isinstance(message, Resume):
             self._resume(link.client, message)
         elif isinstance(message, Abort):

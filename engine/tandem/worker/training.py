@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from tandem.cache.names import root_name
 from tandem.config.errors import SetupError
 from tandem.protocol.commands import NoArguments
-from tandem.protocol.training import Commit, Folder, Piece, Staging, Update
+from tandem.protocol.training import Commit, Folder, Missed, Piece, Staging, Update
 from tandem.worker.command_runner import STILL, CommandError, Result, Steps, Table, Wait, on_thread, wait_for
 
 if TYPE_CHECKING:
@@ -112,7 +112,21 @@ def discard(loop: "Loop", named: Update) -> None:
 
 
 @in_turn
-def commit(loop: "Loop", named: Commit) -> Work:
+def catch_up(loop: "Loop", missed: Missed) -> Work:
+    """Every router asks for it, and the first is enough."""
+    if loop.runner.capacity.updated_at >= missed.updated_at:
+        return
+    update = _update(loop, "missed")
+    try:
+        yield from on_thread(loop, lambda: update.stage(missed.path))
+        if not (update.staged and update.staged.digest == missed.digest):
+            raise CommandError(f"{missed.path!r:.200} has changed since the other workers read it")
+        yield from _commit(loop, Commit(update.name, missed.updated_at, missed.path))
+    finally:
+        _discard(loop, update.name)
+
+
+def _commit(loop: "Loop", named: Commit) -> Work:
     runner, update = loop.runner, loop.runner.update
     if not (update and update.name == named.update and update.staged):
         raise CommandError("that update is not staged here")
@@ -123,8 +137,13 @@ def commit(loop: "Loop", named: Commit) -> Work:
     except Exception as error:
         loop.post(functools.partial(_die, error))
         raise
+    capacity = replace(
+        runner.capacity,
+        fingerprint=runner.residence.fingerprint,
+        updated_at=named.updated_at,
+        updated_from=(named.path, update.staged.digest) if named.path else None,
+    )
     _discard(loop, update.name)
-    capacity = replace(runner.capacity, fingerprint=runner.residence.fingerprint, updated_at=named.updated_at)
     runner.capacity = loop.engine.capacity = capacity
     loop.scheduler.root = root_name(capacity.fingerprint)
     _, deleting = loop.flush_cache()
@@ -176,7 +195,8 @@ COMMANDS: Table = {
     "retake": (NoArguments, retake),
     "weights.append": (Piece, append),
     "weights.stage": (Staging, stage),
-    "weights.commit": (Commit, commit),
+    "weights.commit": (Commit, in_turn(_commit)),
+    "weights.catch_up": (Missed, catch_up),
     "weights.discard": (Update, discard),
     "save": (Folder, save),
 }

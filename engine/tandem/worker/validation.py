@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from tandem.protocol.messages import Sampling, Submit
 from tandem.protocol.status import Capacity
+from tandem.scheduler.media import check_media
 from tandem.scheduler.request import Client, Request
 from tandem.scheduler.task import InvalidRequest
 
@@ -54,6 +55,8 @@ def make_request(submit: Submit, client: Client, capacity: Capacity) -> Request:
         raise InvalidRequest("a request has a peer or a source, not both")
     if (other := submit.source or submit.peer) and not 0 < other.port < 65536:
         raise InvalidRequest(f"the other worker's port {other.port} is not from 1 to 65535")
+    if submit.media:
+        check_media(submit.media, submit.prompt_len, capacity.abilities.sight)
     return Request(
         id=submit.id,
         client=client,
@@ -64,6 +67,7 @@ def make_request(submit: Submit, client: Client, capacity: Capacity) -> Request:
         stop_tokens=submit.stop_tokens,
         priority=submit.priority,
         cache_salt=submit.cache_salt,
+        media=submit.media,
         peer=submit.peer,
     )
 

@@ -10,6 +10,7 @@ from tandem.router.stream import Leg
 class StayWatcher:
     def __init__(self, choice: Choice, stays: list[Stay]) -> None:
         self._choice, self._stream, self._stays = choice, choice.stream, stays
+        self._stream.phases = []
         self._leg: Leg | None = None
         self._stay: Stay | None = None
         self._seen = monotonic()  # when the stream last made progress

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tandem.api.errors import ApiError
+from tandem.api.guards import cors
 from tandem.api.guards.access import OPEN_PATHS, Access
 from tandem.api.guards.exchange import KEY, Exchange
 from tandem.api.guards.request_log import RequestLog
@@ -36,11 +37,18 @@ class Gate:
         if self._tracer:
             exchange.traceparent, exchange.stays = headers.get(b"traceparent", b""), []
 
+        for_page = cors.allows(path, headers)
+
         async def send_named(message: Message) -> None:
             if message["type"] == "http.response.start":
                 exchange.status = message["status"]
                 message["headers"] = [*message["headers"], (b"x-request-id", request_id)]
+                if for_page:
+                    message["headers"] += cors.ALLOWING
             await send(message)
+
+        if for_page and (leave := cors.preflight(exchange.method, headers)):
+            return await leave(scope, receive, send_named)
 
         try:
             peer = scope["client"][0] if scope.get("client") else None

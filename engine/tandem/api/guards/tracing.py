@@ -1,7 +1,8 @@
-"""OpenTelemetry traces: a span for the request, and under it one for each stay on a worker.
+"""OpenTelemetry traces: a span for the request, and under it one for each stay on a worker and for each
+phase that a worker timed itself.
 
-The router writes them all once the request has ended, so a worker that died has its span too, and workers
-spend nothing. This module is imported only when tracing is on.
+The router writes them all once the request has ended, so a worker that died has its span too. This module is
+imported only when tracing is on.
 """
 
 import os
@@ -67,6 +68,14 @@ class Tracer:
             if stay.lost:
                 span.set_status(StatusCode.ERROR, "another worker took over")
             span.end(clock(stay.end or now))
+        for choice, stream in enumerate(exchange.streams):
+            for worker, name, start, end in stream.phases or ():
+                self._tracer.start_span(
+                    f"worker.{name}",
+                    set_span_in_context(request),
+                    attributes={"tandem.worker": worker, "tandem.choice": choice},
+                    start_time=clock(start),
+                ).end(clock(end))
         request.end(now_ns)
 
     def close(self) -> None:
