@@ -1,12 +1,51 @@
 """Without a GPU, Triton kernels run in its interpreter, and tests marked `gpu` are skipped."""
 
+import gc
 import os
 
 import pytest
 import torch
+from hypothesis import HealthCheck, settings
+
+# They start first, so that no core is left alone with one of them at the end.
+LONGEST_FILES = [
+    "test_local_serve",
+    "test_local_install",
+    "test_api_served",
+    "test_api_models",
+    "test_faults",
+    "test_fleet_served",
+    "test_bench_command",
+    "test_options_served",
+    "test_router_recovery",
+]
+
+# Neither chance nor the machine's speed decides a test.
+settings.register_profile(
+    "steady", deadline=None, derandomize=True, suppress_health_check=[HealthCheck.too_slow]
+)
+settings.load_profile("steady")
+
+if "PYTEST_XDIST_WORKER" in os.environ:  # the other cores are busy, and threads that wait for each other spin
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+
+
+def pytest_collection_modifyitems(items):
+    place = {name: at for at, name in enumerate(LONGEST_FILES)}
+    items.sort(key=lambda item: place.get(item.path.stem, len(place)))
+
+
+def pytest_collection_finish():
+    """A full collection of all that is imported would stop the threads of a test for most of a second."""
+    gc.freeze()
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()  # or Triton reports leaks at exit
 
 
 def pytest_runtest_setup(item):

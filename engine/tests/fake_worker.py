@@ -6,6 +6,7 @@ import functools
 import http.client
 import json
 import queue
+import select
 import shutil
 import socket
 import struct
@@ -20,6 +21,7 @@ import httpx
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
+from service import free_port
 from tandem.protocol.framing import FrameReader, encode
 from tandem.protocol.messages import HEARTBEAT_SECONDS, Command, Dismiss, Ended, Output, ToWorker, Watch
 from tandem.protocol.status import Capacity, Load, Status
@@ -53,13 +55,13 @@ class FakeWorker:
     def __init__(self, name, role="mixed", state="ready", host="127.0.0.1"):
         self.name, self.role, self.state = name, role, state
         self.capacity, self.load, self.frozen = CAPACITY, Load(), False
-        self.revision = ""
+        self.revision, self.ranks = "", []
         self.inbox = queue.Queue()
-        self.orders = []  # the messages that are about no request
+        self.orders = []  # the messages of this link that are about no request
         self._listener = _listen(host)
         self.port = self._listener.getsockname()[1]
         self.address = f"[{host}]:{self.port}" if ":" in host else f"{host}:{self.port}"
-        self._link, self._lock = None, threading.Lock()
+        self._link, self._lock = None, threading.RLock()  # held from reading a state until it is sent
         threading.Thread(target=self._accept, daemon=True).start()
 
     def _accept(self):
@@ -73,16 +75,19 @@ class FakeWorker:
         link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         link.recv(4096)
         link.sendall(b"HTTP/1.1 101 Switching Protocols\r\n\r\n")
-        self._link, frames = link, FrameReader(ToWorker)
-        self._announce()
-        link.settimeout(HEARTBEAT_SECONDS)
+        with self._lock:
+            self._link, self.orders, frames = link, [], FrameReader(ToWorker)
+            self._announce()
+        poll, beat_at = select.poll(), time.monotonic() + HEARTBEAT_SECONDS
+        poll.register(link, select.POLLIN)  # a timeout on the socket could cut a frame that is being sent
         while True:
-            try:
-                data = link.recv(1 << 20)
-            except TimeoutError:
-                self.send(Output(self.load))
+            if time.monotonic() > beat_at:
+                beat_at = time.monotonic() + HEARTBEAT_SECONDS
+                with self._lock:
+                    self.send(Output(self.load))
+            if not poll.poll(100):
                 continue
-            if not data:
+            if not (data := link.recv(1 << 20)):
                 return
             for message in frames.feed(data):
                 if isinstance(message, Watch | Command | Dismiss):
@@ -97,12 +102,13 @@ class FakeWorker:
 
     def become(self, state):
         """A dead worker hangs up, and goes on doing so until it becomes something else."""
-        self.state = state
-        self._announce()
+        with self._lock:
+            self.state = state
+            self._announce()
 
     def _announce(self):
         if (state := self.state) != "dead":
-            loaded = {"capacity": self.capacity, "revision": self.revision}
+            loaded = {"capacity": self.capacity, "revision": self.revision, "ranks": self.ranks}
             self.send(Status(self.name, 4242, self.role, state, self.load, **loaded))
         elif self._link:
             with contextlib.suppress(OSError):
@@ -166,8 +172,7 @@ class Router:
 
 @contextlib.contextmanager
 def run_router(model, workers, *flags, host="127.0.0.1"):
-    with _listen(host) as probe:
-        port = probe.getsockname()[1]
+    port = free_port(host)
     command = [sys.executable, "-m", "tandem", "router", str(model), f"--host={host}", f"--port={port}"]
     command += ["--served-model-name=tiny", *(f"--worker={worker.address}" for worker in workers), *flags]
     with tempfile.TemporaryFile("a+") as log, subprocess.Popen(command, stderr=log) as process:

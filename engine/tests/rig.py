@@ -16,6 +16,7 @@ import httpx
 
 from fake_worker import run_router
 from service import free_port, wait_until
+from tandem.router.link import Address
 
 FREE = 2**62
 FAULTS = {"killed": signal.SIGKILL, "frozen": signal.SIGSTOP, "terminated": signal.SIGTERM}
@@ -90,10 +91,11 @@ def _work(argv, brake):
 class Worker:
     """One address, and whichever process serves it."""
 
-    def __init__(self, name, model, flags):
-        self.name, self.port, self.process = name, free_port(), None
-        self.address = f"127.0.0.1:{self.port}"
-        self._argv = [str(model), f"--port={self.port}", f"--id={name}", "--device=cpu", *flags]
+    def __init__(self, name, model, flags, host="127.0.0.1"):
+        self.name, self.port, self.process = name, free_port(host), None
+        self.address = str(Address(host, self.port))
+        self._argv = [str(model), f"--host={host}", f"--port={self.port}", f"--id={name}", "--device=cpu"]
+        self._argv += flags
 
     def start(self, role):
         self.close()
@@ -132,6 +134,8 @@ class Rig:
         for worker, role in zip(self.workers, roles, strict=True):
             worker.start(role)
         self.wait_until_ready()
+        # Each reports its empty cache before it replies. One that did so later would be warmed from a peer.
+        self.router.http.get("/admin/weights").raise_for_status()
 
     def wait_until_idle(self):
         for worker in self.workers:

@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import socket
 import subprocess
 import sys
 import tempfile
@@ -15,22 +14,28 @@ import httpx
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
+from tandem_operator.local.ports import reserve
+
 TANDEM = (sys.executable, "-P", "-m", "tandem")
 
 
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+_held_ports = []
+
+
+def free_port(host="127.0.0.1"):
+    """It stays bound, so no other test is given it. A server with SO_REUSEADDR can still listen on it."""
+    _held_ports.append(holder := reserve(host))
+    return holder.getsockname()[1]
 
 
 def wait_until(condition, timeout=120, what=None):
     """Return the first true value of `condition()`."""
-    deadline = time.monotonic() + timeout
+    deadline, pause = time.monotonic() + timeout, 0.005
     while not (value := condition()):
         if time.monotonic() > deadline:
             raise AssertionError(f"after {timeout} s, still waiting for {what or condition}")
-        time.sleep(0.1)
+        time.sleep(pause)
+        pause = min(1.5 * pause, 0.1)
     return value
 
 

@@ -4,12 +4,14 @@ import asyncio
 import functools
 import json
 import random
+import threading
 
 import pytest
 from llguidance import LLMatcher, LLTokenizer
 
 from api_model import END, NOW, WEATHER, ids, tool_model
 from tandem.api.errors import ApiError
+from tandem.api.grammar import checker
 from tandem.api.grammar.checker import GrammarChecker
 from tandem.api.grammar.output import Calls, output_grammar
 from tandem.api.parsers.message import MessageParser, Syntax
@@ -173,16 +175,15 @@ def test_a_grammar_that_cannot_be_enforced_is_refused_with_its_cause(fields, cau
         asyncio.run(GrammarChecker().check(grammar(**fields)))
 
 
-def test_a_slow_grammar_is_refused_at_the_limit_while_the_loop_runs():
-    slow = grammar(**schema_format({"properties": {f"p{i}": {"type": "string"} for i in range(4000)}}))
+def test_a_slow_grammar_is_refused_at_the_limit_while_it_still_compiles(monkeypatch):
+    let_go = threading.Event()
+    monkeypatch.setattr(checker, "_compile", lambda text: let_go.wait(120) and "")
 
     async def scenario():
-        checking, turns = asyncio.create_task(GrammarChecker(seconds=0.05).check(slow)), 0
-        while not checking.done():
-            await asyncio.sleep(0)
-            turns += 1
-        assert turns > 5
-        await checking
+        try:
+            await GrammarChecker(seconds=0.05).check(grammar(regex="a"))
+        finally:
+            let_go.set()
 
     with pytest.raises(ApiError, match=r"over the limit of 0\.05 s"):
         asyncio.run(scenario())

@@ -18,7 +18,7 @@ from tandem.api.guards.access import Access
 from tandem.api.routes.table import OTHER_PATHS, ROUTES
 from tandem.config.errors import SetupError
 from tandem.config.keys import API_KEY, Keys, keys_from
-from tandem.protocol.messages import Resume, Submit
+from tandem.protocol.messages import Output, Phase, Resume, Submit
 
 TRACE, PARENT = "4bf92f3577b34da6a3ce929d0e0e4736", "00f067aa0ba902b7"
 
@@ -89,6 +89,26 @@ def test_each_key_opens_its_own_routes_only(guarded):
     assert [http.get("/admin/workers", headers=bearer(key)).status_code for key in keys] == [401, 401, 200]
 
 
+def test_a_web_page_may_call_the_api_with_its_key_and_never_admin(guarded):
+    http, page = guarded[0].http, {"origin": "https://chat.example.com"}
+    asking = page | {
+        "access-control-request-method": "POST",
+        "access-control-request-headers": "authorization",
+    }
+    leave = http.options("/v1/chat/completions", headers=asking)
+    granted = [leave.headers[f"access-control-allow-{name}"] for name in ("origin", "methods", "headers")]
+    assert (leave.status_code, granted) == (204, ["*", "GET, POST", "authorization"])
+    for key, status in (("sk-one", 200), ("wrong", 401)):
+        answer = http.get("/v1/models", headers=page | bearer(key))
+        assert (answer.status_code, answer.headers["access-control-allow-origin"]) == (status, "*")
+    assert http.post("/v1/completions", headers=asking, json={}).status_code == 401
+    for answer in (
+        http.options("/admin/pause", headers=asking),
+        http.get("/admin/workers", headers=page | bearer("sk-admin")),
+    ):
+        assert not any(name.startswith("access-control") for name in answer.headers)
+
+
 def test_only_an_admin_key_opens_admin_beyond_loopback():
     Access(Keys(admin=("a",))).check(
         "/admin/workers", {b"authorization": b"bearer a", b"via": b"proxy"}, "2001:db8::1"
@@ -115,6 +135,7 @@ def test_a_request_is_logged_and_traced_across_workers_without_its_text(guarded)
 
     def work():
         first, second = prefill.expect(Submit), decode.expect(Submit)
+        prefill.send(Output(prefill.load, phases=[Phase(first.id, "queue", 0.75, 0.5)] * first.traced))
         prefill.give(first, words(1), end="length")
         decode.expect(Resume)
         decode.give(second, words(2))
@@ -133,15 +154,17 @@ def test_a_request_is_logged_and_traced_across_workers_without_its_text(guarded)
         line.items()
         >= {"path": "/v1/completions", "status": 200, "prompt_tokens": 16, "output_tokens": 4}.items()
     )
-    eventually(lambda: sum(span.trace_id.hex() == TRACE for span in spans) == 4)
-    *stays, request = [span for span in spans if span.trace_id.hex() == TRACE]
+    eventually(lambda: sum(span.trace_id.hex() == TRACE for span in spans) == 5)
+    *stays, queued, request = [span for span in spans if span.trace_id.hex() == TRACE]
     assert (request.name, request.parent_span_id.hex()) == ("POST /v1/completions", PARENT)
     assert [(stay.name, stay.attributes[0].value.string_value, bool(stay.status.code)) for stay in stays] == [
         ("prefill", "p", False),
         ("decode", "d", True),
         ("decode", "p", False),
     ]
-    assert {stay.parent_span_id for stay in stays} == {request.span_id}
+    assert {span.parent_span_id for span in (*stays, queued)} == {request.span_id}
+    assert (queued.name, queued.attributes[0].value.string_value) == ("worker.queue", "p")
+    assert queued.end_time_unix_nano - queued.start_time_unix_nano == pytest.approx(0.25e9)
     times = [time for stay in stays for time in (stay.start_time_unix_nano, stay.end_time_unix_nano)]
     assert (
         sorted(times) == times

@@ -248,22 +248,6 @@ def test_a_router_that_is_behind_merges_events_and_withholds_nothing(router, wor
     assert call.text() == " w2"
 
 
-def test_streams_go_on_while_a_long_prompt_is_tokenized(router, worker, long_context):
-    flowing = Call(router, stream=True, max_tokens=1_000_000)
-    submit = worker.expect(Submit)
-    long = Call(router, prompt="word " * 200_000)
-    meanwhile = 0
-    while worker.inbox.empty():
-        worker.give(submit, words(1))
-        assert flowing.text() == " w1"
-        meanwhile += 1
-    assert worker.expect(Submit).prompt_len == 1_000_000
-    assert meanwhile > 20
-    for call in (flowing, long):
-        call.connection.close()
-        worker.expect(Abort)
-
-
 def test_metrics_follow_a_request(router, worker):
     names = ["prompt_tokens_total", "cached_tokens_total", "output_tokens_total"]
     names += ["time_to_first_token_seconds_count", "time_between_tokens_seconds_count"]

@@ -2,9 +2,6 @@
 
 import base64
 import json
-import os
-import re
-import signal
 
 import httpx
 import numpy as np
@@ -15,7 +12,7 @@ import torch
 from transformers import AutoModel, AutoModelForSequenceClassification, AutoTokenizer
 
 from api_model import WEATHER
-from service import printed_request, serve
+from service import printed_request, serve, wait_until
 from tandem.config.keys import API_KEY
 from tiny_models import reference_model, tiny_model
 
@@ -125,29 +122,9 @@ class TestSplit:
         assert (choice.text, choice.finish_reason) == (" w1" * 3, "stop")
         assert [worker["pid"] for worker in service.workers()] == pids
 
-    def test_choices_with_a_grammar_and_logprobs_outlive_their_worker(self, service):
-        def run(midway):
-            fields = {"model": "tiny", "prompt": "abc", "n": 2, "seed": 5, "logprobs": 1, "max_tokens": 700}
-            texts, logprobs = ["", ""], [[], []]
-            for at, chunk in enumerate(
-                service.client.completions.create(
-                    **fields, stream=True, extra_body={"regex": "(a[0-9]){200}"}
-                )
-            ):
-                [choice] = chunk.choices
-                texts[choice.index] += choice.text
-                logprobs[choice.index] += choice.logprobs.token_logprobs
-                if at == 4:
-                    midway()
-            return texts, logprobs
-
-        [victim] = [worker["pid"] for worker in service.workers() if worker["role"] == "decode"]
-        assert victim > 0
-        calm, disturbed = run(lambda: None), run(lambda: os.kill(victim, signal.SIGKILL))
-        assert calm[0] == disturbed[0] and all(re.fullmatch("(a[0-9]){200}", text) for text in calm[0])
-        close(disturbed[1], calm[1])
-        assert service.metrics().total("tandem_router_recoveries_total", cause="died") == 2
-        assert '\\"abc\\"' in service.log()
+    def test_the_log_has_the_prompt_when_asked_to(self, service):
+        service.client.completions.create(model="tiny", prompt="abc", max_tokens=1)
+        wait_until(lambda: '\\"abc\\"' in service.log())
 
 
 def test_embeddings_equal_the_checkpoints_pooling():

@@ -121,13 +121,16 @@ def test_a_disconnect_stops_the_work_and_frees_its_pages(service):
 
 def test_a_killed_workers_stream_goes_on_with_the_same_text(service):
     """Mixed, it waits for the restart. Split, the prefill worker takes it over."""
-    fields = {"max_tokens": 40, "seed": 7, "presence_penalty": 1, "extra_body": {"ignore_eos": True}}
-    undisturbed = complete(service, "A short story:", **fields).choices[0].text
+    fields = {"seed": 7, "presence_penalty": 1, "extra_body": {"ignore_eos": True}}
+    undisturbed = complete(service, "A short story:", max_tokens=20, **fields).choices[0].text
     [victim] = [worker["pid"] for worker in service.workers() if worker["role"] != "prefill"]
     assert victim > 0
-    stream = complete(service, "A short story:", stream=True, **fields)
-    start = text_of(itertools.islice(stream, 3))
-    os.kill(victim, signal.SIGKILL)
-    assert start + text_of(stream) == undisturbed
-    assert service.metrics().total("tandem_router_recoveries_total", cause="died") == 1
+    # So long that it cannot end before the kill, however late that comes.
+    with complete(service, "A short story:", max_tokens=2000, stream=True, **fields) as stream:
+        text = text_of(itertools.islice(stream, 3))
+        os.kill(victim, signal.SIGKILL)
+        while len(text) < len(undisturbed):
+            text += next(stream).choices[0].text
+        assert text.startswith(undisturbed)
+        wait_until(lambda: service.metrics().total("tandem_router_recoveries_total", cause="died") == 1)
     wait_until(lambda: total(service, "pages_in_use") == 0)

@@ -79,9 +79,8 @@ def test_a_command_can_wait_for_stillness_and_fail_with_no_harm_to_a_stream(monk
         id = link.submit([1], 200)
         wait_until(lambda: len(runner.pending) == 2)
         command = link.start_command("look")
-        wait_until(lambda: runner.allowed.release() or command in link.replies)
+        link.release_steps()
         assert link.reply(command).error == "RuntimeError: a bug" and seen[0] > seen[1] == 0
-        runner.allowed.release(200)
         assert link.result(id) == expected([1], 200)
 
 
@@ -90,8 +89,8 @@ def test_a_flush_does_not_disturb_a_running_request():
         id = link.submit(prompt_of(20), 30)
         wait_until(lambda: runner.pending)
         command = link.start_command("flush")
-        wait_until(lambda: runner.allowed.release() or command in link.replies)
-        runner.allowed.release(100)
+        link.release_steps()
+        assert link.reply(command).result == {"pages": 5}
         assert link.result(id) == expected(prompt_of(20), 30)
         assert ask(link, prompt_of(20)) == (0, 0)
 
@@ -115,8 +114,8 @@ def test_a_vacated_pool_may_be_overwritten(monkeypatch):
         decoding = link.submit(prompt_of(11), 100)
         link.wait(lambda: len(link.tokens[decoding]) == 5)
         command = link.start_command("wipe")
-        wait_until(lambda: link.loop.runner.allowed.release() or command in link.replies)
-        link.loop.runner.allowed.release(200)
+        link.release_steps()
+        assert link.reply(command).error == ""
         link.send(Resume(fetched, first))
         assert link.result(decoding) == expected(prompt_of(11), 100)
         assert [first, *link.result(fetched)] == expected(prompt_of(9), 5)
@@ -160,7 +159,7 @@ def test_a_full_queue_refuses_new_requests_but_not_a_stream_that_has_begun(monke
         *queued, refused = [link.submit([token], 3) for token in range(3)]
         link.send(moved := Submit(next(ids), array("i", [7, *expected([7], 1)]).tobytes(), 1, 3))
         assert link.result(refused) == [] and link.ended[refused].reason == "full"
-        link.loop.paused = False
+        link.resume()
         assert [link.result(id) for id in queued] == [expected([0], 3), expected([1], 3)]
         assert link.result(moved.id) == expected([7], 3)[1:]
 

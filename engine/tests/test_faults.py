@@ -97,8 +97,10 @@ def hold_a_mixed_worker(rig, start):
     rig.wait_for(mixed, running=2, waiting=2)
 
 
-@pytest.mark.parametrize("sampling", SAMPLING)
-@pytest.mark.parametrize("fault", FAULTS)
+# A sampled stream needs all that a greedy one does to go on, and its seed and penalties besides.
+@pytest.mark.parametrize(
+    ("fault", "sampling"), [*((fault, "sampled") for fault in FAULTS), ("killed", "greedy")]
+)
 @pytest.mark.parametrize("role", ["prefill", "decode", "mixed"])
 def test_streams_in_every_state_survive(rig, undisturbed, role, fault, sampling):
     clients = {}

@@ -121,7 +121,9 @@ def test_a_load_that_is_slower_than_computing_is_skipped(monkeypatch):
 def test_preempted_requests_come_back_from_the_host():
     with tiered() as link:
         prompts = [prompt_of(5, seed) for seed in range(4)]
+        link.loop.paused = True
         ids = [link.submit(prompt, 25) for prompt in prompts]
+        link.resume()
         assert [link.result(id) for id in ids] == [expected(prompt, 25) for prompt in prompts]
         assert link.metric("preemptions_total") > 0 and link.load("host_hit_tokens") > 0
 
@@ -146,8 +148,7 @@ def test_a_router_is_told_of_the_pages_in_every_tier():
         link.wait(lambda: link.held == keys_of(DOCUMENT) | keys_of(other))
         for _ in range(3):
             push_out(link)
-        link.wait(lambda: not link.held & keys_of(DOCUMENT))
-        assert len(link.held) == 12
+        link.wait(lambda: not link.held & keys_of(DOCUMENT) and len(link.held) == 12)
         link.command("flush")
         assert link.held == set()
 

@@ -1,6 +1,7 @@
 """Options and weight updates through a real router and two real workers, split, and across a death."""
 
 import re
+import shutil
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,9 +11,12 @@ from safetensors.torch import load_file, save
 
 from fake_runner import prompt_of
 from option_runs import trained
-from rig import run_rig
+from rig import FAULTS, run_rig
+from service import wait_until
 from tandem.protocol.commands import call
 from tiny_models import reference_model, reference_tokens, tiny_model
+
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client's word on /v1/completions
 
 STEP = 32
 PROMPT = prompt_of(3 * STEP + 5, vocab=500)
@@ -61,6 +65,36 @@ def test_rows_and_grammar_survive(rig, victim, steps):
     check_rows(answer, tiny_model())
     if worker is None:
         assert rig.seen(rig.workers[1])["fetched_tokens"] == len(PROMPT)
+
+
+@pytest.mark.parametrize("fault", ["killed", "terminated"])
+def test_choices_with_a_grammar_and_logprobs_outlive_their_worker(rig, fault):
+    def run():
+        fields = {"model": "tiny", "prompt": PROMPT, "n": 3, "seed": 5, "logprobs": 1, "max_tokens": 50}
+        texts, logprobs = [""] * 3, [[], [], []]
+        for chunk in rig.router.client.completions.create(
+            **fields, presence_penalty=1, stream=True, extra_body={"regex": "(a[0-9]){20}"}
+        ):
+            [choice] = chunk.choices
+            texts[choice.index] += choice.text
+            logprobs[choice.index] += choice.logprobs.token_logprobs
+        return texts, logprobs
+
+    rig.restart("prefill", "decode")
+    decode, cause = rig.workers[1], "died" if fault == "killed" else "drained"
+    calm, moved = run(), rig.router.metric("recoveries_total", cause=cause)
+    rig.wait_until_idle()
+    decode.brake.stop()
+    with ThreadPoolExecutor(1) as client:
+        coming = client.submit(run)
+        wait_until(lambda: rig.router.metric("running_requests") == 3)
+        decode.brake.step(10)
+        decode.signal(FAULTS[fault])
+        disturbed = coming.result()
+    assert calm[0] == disturbed[0] and len(set(calm[0])) == 3
+    assert all(re.fullmatch("(a[0-9]){20}", text) for text in calm[0])
+    torch.testing.assert_close(torch.tensor(disturbed[1]), torch.tensor(calm[1]), atol=2e-4, rtol=0)
+    assert rig.router.metric("recoveries_total", cause=cause) == moved + 3
 
 
 def test_weights_change_on_every_worker_or_on_none(rig, tmp_path):
@@ -124,11 +158,17 @@ def test_weights_change_on_every_worker_or_on_none(rig, tmp_path):
     rig.wait_for(rig.workers[0], state="dead")
     assert "not every worker is loaded" in post("weights", str(old)).text
 
+    rig.workers[0].start("prefill")  # with the old weights, until it has read the last update's folder
+    rig.wait_until_ready()
+    assert len(versions()) == 1 and serves(new) > 0
+
+    post("weights", str(folder := shutil.copytree(new, tmp_path / "latest"))).raise_for_status()
+    shutil.copy(old / "model.safetensors", folder)
     rig.workers[0].start("prefill")
-    rig.wait_for(rig.workers[0], state="outdated")
-    assert serves(new) == 0
+    wait_until(lambda: "has changed since the other workers read it" in rig.router.log())
+    assert rig.seen(rig.workers[0])["state"] == "outdated" and serves(new) == 0
     norm = "model.norm.weight"
     assert "would end up with different weights" in send(save({norm: tensors[norm]})).text
-    post("weights", str(new)).raise_for_status()
+    post("weights", str(old)).raise_for_status()
     rig.wait_until_ready()
-    assert serves(new) == len(PROMPT)
+    assert serves(old) == len(PROMPT)

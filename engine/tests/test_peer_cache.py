@@ -3,6 +3,7 @@
 import socket
 import threading
 from array import array
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -10,6 +11,7 @@ import pytest
 from fake_runner import FakeRunner, expected, prompt_of
 from service import free_port, wait_until
 from tandem.protocol.messages import Abort, Dismiss, Peer, Submit
+from tandem.tiers.peer_messages import Borrow
 from tandem.worker import loop, restores
 from worker_link import Split, ask, hold_reads, ids, push_out, running, tiered
 
@@ -111,6 +113,7 @@ def test_the_link_drops_in_mid_transfer(pair, monkeypatch):
     assert arrived.wait(60)
     links_to(reader, source).link.close()
     source.wait_for_free_pages()
+    wait_until(lambda: (source.host, source.port) not in reader.loop.peers._peers)
     go.set()
     assert reader.result(id) == expected(prompt, 2) and reader.reused[id] == (0, 0)
     assert ask(reader, later, peer=source.peer) == (0, 8)
@@ -132,9 +135,17 @@ def cut_connections_to(ports):
     cut = 0
     for connection in psutil.Process().net_connections():
         if connection.raddr and connection.laddr.port in ports:
-            with socket.fromfd(connection.fd, connection.family, socket.SOCK_STREAM) as sock:
-                sock.shutdown(socket.SHUT_RDWR)
-            cut += 1
+            # It may have closed since it was listed, and another may have its number.
+            with (
+                suppress(OSError),
+                socket.fromfd(connection.fd, connection.family, socket.SOCK_STREAM) as sock,
+            ):
+                if (sock.getsockname()[1], sock.getpeername()[1]) == (
+                    connection.laddr.port,
+                    connection.raddr.port,
+                ):
+                    sock.shutdown(socket.SHUT_RDWR)
+                    cut += 1
     return cut
 
 
@@ -171,19 +182,29 @@ def test_thousands_of_transfers_open_no_more_sockets():
 
 
 @pytest.mark.parametrize("how", ["peer", "split"])
-def test_a_fetched_request_that_is_preempted_goes_on(pair, how):
+def test_a_fetched_request_that_is_preempted_goes_on(pair, how, monkeypatch):
     source, prompt, older = pair[0], document()[:13], prompt_of(3)
     ask(source, prompt)
-    with running(runner := FakeRunner(pages=8).gate()) as reader:
-        first = reader.submit(older, 28)
-        wait_until(lambda: runner.allowed.release() or reader.tokens[first])
+    with running(runner := FakeRunner(pages=8)) as reader:
+        arrived, go = hold_reads(monkeypatch, reader)
         if how == "peer":
             id, answer = reader.submit(prompt, 18, peer=source.peer), []
         else:
             split = Split(source, reader, prompt, 18)
             id, answer = split.decode_id, split.resume()
-        wait_until(lambda: reader.load("fetched_tokens") or runner.allowed.release())
-        runner.allowed.release(1000)
+        assert arrived.wait(60)
+
+        def launch_and_pause(step):
+            del runner.launch
+            reader.loop.paused = True
+            return runner.launch(step)
+
+        runner.launch = launch_and_pause
+        first = reader.submit(older, 28)  # it gets its row first, so the fetched one is the younger
+        reader.wait(lambda: reader.tokens[first])
+        go.set()
+        wait_until(lambda: reader.load("fetched_tokens"))
+        reader.resume()
         assert answer + reader.result(id) == expected(prompt, 18)
         assert reader.result(first) == expected(older, 28)
         assert reader.reused[id][1] >= 12 and reader.metric("preemptions_total") > 0
@@ -201,8 +222,11 @@ def test_workers_with_full_caches_that_all_fetch_from_each_other_do_not_hang():
         assert a.load("fetched_tokens") + b.load("fetched_tokens") == 12 * 20
 
 
-def test_a_draining_worker_hands_over_a_stream_and_its_hottest_prefix_and_leaves(monkeypatch):
+@pytest.mark.parametrize("first", ["abort", "borrow"])
+def test_a_draining_worker_hands_over_a_stream_and_its_hottest_prefix_and_leaves(first, monkeypatch):
+    """The router's abort and the new worker's request for pages come on different links, in either order."""
     monkeypatch.setattr(loop, "QUIET_SECONDS", 600)
+    monkeypatch.setattr(restores, "OFFER_SECONDS", 600)
     with running(runner := FakeRunner()) as old, running(FakeRunner()) as new:
         ask(old, hot := document())
         runner.gate()
@@ -210,14 +234,18 @@ def test_a_draining_worker_hands_over_a_stream_and_its_hottest_prefix_and_leaves
         runner.allowed.release(20)
         old.wait(lambda: len(old.tokens[id]) == 20)
         old.worker.drain()
-        old.send(Abort(id))
-        runner.allowed.release(2)
-
         output = old.tokens[id][:20]
-        new.send(moved := Submit(next(ids), array("i", prompt + output).tobytes(), 30, 100, peer=old.peer))
+        moved = Submit(next(ids), array("i", prompt + output).tobytes(), 30, 100, peer=old.peer)
+        if first == "borrow":
+            new.send(moved)
+            old.wait_for_inbox(Borrow)
+        old.send(Abort(id))
+        old.release_steps()
+        if first == "abort":
+            new.send(moved)
+
         assert output + new.result(moved.id) == expected(prompt, 100)
         assert new.load("fetched_tokens") == 48
-        runner.allowed.release(100)
         assert new.command("warm", host=old.host, port=old.port).result["tokens"] >= 20
         assert old.thread.is_alive()
         old.send(Dismiss())

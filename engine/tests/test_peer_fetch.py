@@ -29,6 +29,18 @@ def test_the_whole_prompt_is_fetched_and_the_lease_released(pair, length):
         link.wait_for_free_pages()
 
 
+def test_both_workers_time_a_traced_request(pair, monkeypatch):
+    arrived, go = hold_reads(monkeypatch, pair[1])
+    split = Split(*pair, prompt_of(10, seed=10), 3, traced=True)
+    assert arrived.wait(60)
+    go.set()
+    split.result()
+    for link, names in zip(pair, (["queue", "compute"], ["queue", "fetch", "compute"]), strict=True):
+        assert [phase.name for phase in link.phases] == names
+        ages = [age for phase in link.phases for age in (phase.began, phase.ended)]
+        assert sorted(ages, reverse=True) == ages and all(phase.began > phase.ended for phase in link.phases)
+
+
 def test_only_what_the_reader_lacks_is_fetched(pair):
     prompt = prompt_of(16, seed=1)
     Split(*pair, prompt, 2).result()
@@ -65,6 +77,7 @@ def test_a_chunk_is_fetched_while_the_next_is_computed():
 
 def test_full_caches_on_both_sides_and_reads_larger_than_a_slot(monkeypatch):
     monkeypatch.setattr(mooncake, "CPU_SLOTS", (2, 3 * 32))
+    monkeypatch.setattr(loop, "LEASE_SECONDS", 600)
     with running(FakeRunner(pages=10)) as prefill, running(FakeRunner(pages=10)) as decode:
         prompts = [prompt_of(1 + 7 * seed % 30, seed) for seed in range(20)]
         splits = [Split(prefill, decode, prompt, 10) for prompt in prompts]

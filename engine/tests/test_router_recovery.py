@@ -48,7 +48,7 @@ def fleet(running):
         eventually(lambda: all(seen["state"] == "dead" for seen in router.workers().values()))
         for worker, role in zip(workers, roles, strict=False):
             worker.role, worker.load, worker.frozen = role, Load(), False
-            worker.capacity, worker.revision, worker.orders = CAPACITY, "", []
+            worker.capacity, worker.revision = CAPACITY, ""
             worker.become("ready")
             router.sees(**{worker.name: "ready"})
         return workers[: len(roles)]
@@ -266,7 +266,7 @@ def test_an_empty_worker_is_warmed_from_one_that_is_not(router, fleet):
     new.send(Holdings(reset=True))
     warm = order(new, Command)
     assert (warm.name, warm.arguments) == ("warm", {"host": "127.0.0.1", "port": old.port})
-    assert old.orders == [Watch()]
+    assert eventually(lambda: old.orders) == [Watch()]
 
 
 def test_a_draining_worker_is_dismissed_once_its_streams_and_prefixes_have_moved(router, fleet):

@@ -11,6 +11,7 @@ from fake_runner import VOCAB, FakeRunner, expected, prompt_of
 from service import wait_until
 from tandem.protocol.connection import MAX_BACKLOG_BYTES, Connection
 from tandem.protocol.messages import Abort, Resume, Sampling, Source, Submit
+from tandem.worker.loop import RouterLink
 from tandem.worker.worker import Worker
 from worker_link import Link, ids, running
 
@@ -101,7 +102,7 @@ def test_a_closed_link_frees_its_requests_and_leases():
         other.submit(prompt_of(5), 200)
         wait_until(lambda: link.load("pages_in_use") == 3 + 2)
         other.connection.close()
-        wait_until(lambda: len(link.worker.links) == 1)
+        link.wait_for_inbox(RouterLink)  # that it has left
         runner.allowed.release(10)  # far too few for 200 tokens
         link.wait_for_free_pages()
 
@@ -114,9 +115,8 @@ def test_a_draining_worker_finishes_its_requests_and_refuses_new_ones():
         runner.allowed.release()
         link.wait(lambda: link.statuses[-1].state == "draining")
         late = link.submit([2], 9)
-        wait_until(lambda: runner.allowed.release() or late in link.ended)
-        assert link.ended[late].reason == "refused"
-        runner.allowed.release(200)
+        link.release_steps()
+        assert link.result(late) == [] and link.ended[late].reason == "refused"
         assert link.result(first) == expected([1], 200)
         wait_until(lambda: not link.thread.is_alive())
 

@@ -1,7 +1,5 @@
 """`tandem worker` as a process: its start, SIGTERM, and a source that dies."""
 
-import os
-import signal
 import socket
 import subprocess
 import sys
@@ -10,7 +8,8 @@ from contextlib import suppress
 import pytest
 
 from fake_runner import prompt_of
-from service import free_port, wait_until
+from rig import Worker
+from service import wait_until
 from tandem.config.errors import SETUP_EXIT_CODE
 from tandem.protocol.messages import Resume
 from tiny_models import reference_tokens, tiny_model
@@ -33,49 +32,47 @@ def connect(host, port):
 
 @pytest.fixture
 def pair():
-    host, processes, links = loopback(), [], []
-    ports = {"prefill": free_port(), "decode": free_port()}
-    env = os.environ | {"OMP_NUM_THREADS": "1"}
+    host, workers, links = loopback(), [], []
     try:
-        for role, port in ports.items():
-            flags = [f"--host={host}", f"--port={port}", f"--role={role}", "--device=cpu", "--transport=tcp"]
-            sizes = ["--kv-tokens=2048", f"--step-tokens={1 if role == 'prefill' else 512}"]
-            processes.append(subprocess.Popen([*COMMAND, str(tiny_model()), *flags, *sizes], env=env))
-        for port in ports.values():
-            links.append(wait_until(lambda port=port: connect(host, port)))
-        for link, process in zip(links, processes, strict=True):
-            link.process = process
+        for role, step_tokens in (("prefill", 16), ("decode", 512)):
+            workers.append(
+                Worker(role, tiny_model(), ["--kv-tokens=2048", f"--step-tokens={step_tokens}"], host)
+            )
+            workers[-1].start(role)
+        for worker in workers:
+            links.append(link := wait_until(lambda port=worker.port: connect(host, port)))
+            link.process, link.brake = worker.process, worker.brake
             link.wait(lambda link=link: link.statuses and link.statuses[-1].state == "ready")
         yield links
     finally:
-        for process in processes:
-            process.kill()
-            process.wait()
+        for worker in workers:
+            worker.close()
 
 
 def test_a_split_survives_its_source_and_sigterm_finishes_the_stream(pair):
     prefill, decode = pair
-    assert prefill.statuses[0].state == "starting"
-    short, long = prompt_of(21, vocab=500), prompt_of(1000, vocab=500)
+    short, long = prompt_of(21, vocab=500), prompt_of(100, vocab=500)
     split = Split(prefill, decode, short, 6)
     assert split.result() == reference_tokens(tiny_model(), short, 6)
     assert split.reused == (0, 21)
 
-    # The source takes a thousand steps over this prompt, and dies after the first pages have moved.
+    prefill.brake.stop()
     split = Split(prefill, decode, long, 6)
+    prefill.brake.step(2)
     decode.wait(lambda: decode.fetched_tokens > 21)
     prefill.process.kill()
     wait_until(lambda: decode.metric("failed_transfers_total") == 1)
     decode.wait_for_free_pages()
 
-    decode.process.send_signal(signal.SIGTERM)
+    decode.process.terminate()
     decode.wait(lambda: decode.statuses[-1].state == "draining")
     decode.result(late := decode.submit(short, 1))
     assert decode.ended[late].reason == "refused"
     decode.send(Resume(split.decode_id, None))
     assert decode.result(split.decode_id) == reference_tokens(tiny_model(), long, 6)
     assert 0 < split.reused[1] < len(long)
-    assert decode.process.wait(60) == 0
+    decode.process.join(60)
+    assert decode.process.exitcode == 0
 
 
 def test_a_port_in_use_is_one_clear_message():

@@ -6,7 +6,7 @@ import socket
 import threading
 import urllib.request
 from array import array
-from collections import defaultdict
+from collections import defaultdict, deque
 from contextlib import contextmanager
 
 from prometheus_client.parser import text_string_to_metric_families
@@ -31,8 +31,8 @@ class Link:
         self.connection = Connection(self.socket)
         self.tokens, self.ended, self.reused = defaultdict(list), {}, {}
         self.statuses, self.frames, self.fetched_tokens, self.closed = [], 0, 0, False
-        self.replies, self.held, self.peer = {}, None, Peer(host, port)
-        self._changed = threading.Condition()
+        self.replies, self.phases, self.held, self.peer = {}, [], None, Peer(host, port)
+        self._changed, self._sent = threading.Condition(), None
         threading.Thread(target=self._receive, daemon=True).start()
 
     def _receive(self):
@@ -40,6 +40,7 @@ class Link:
             with self._changed:
                 if isinstance(message, Output):
                     self.frames += 1
+                    self.phases += message.phases
                     self.fetched_tokens = message.load.fetched_tokens
                     self.reused |= {id: (cached, fetched) for id, cached, fetched in message.reused}
                     for id, token in zip(message.ids, message.tokens, strict=True):
@@ -64,7 +65,27 @@ class Link:
             assert condition()
 
     def send(self, message):
+        self._sent = message
         self.connection.send(encode(message))
+
+    def wait_for_inbox(self, kind=None):
+        """Until the last message sent, or any of this kind, is handled or is in the loop's inbox.
+
+        A loop that waits for a gated step reads its inbox only once that step has ended.
+        """
+        wait_until(
+            lambda: any(isinstance(got, kind) if kind else got == self._sent for got in [*self.posted])
+        )
+
+    def release_steps(self):
+        """Open a gated runner for good. The last message sent is handled before any further step."""
+        self.wait_for_inbox()
+        self.loop.runner.allowed.release(1000)
+
+    def resume(self):
+        """End a pause, once every message sent so far is handled."""
+        self.wait_for_inbox()
+        self.loop.post(lambda: setattr(self.loop, "paused", False))
 
     def submit(self, prompt, max_tokens, **fields):
         id = next(ids)
@@ -138,10 +159,18 @@ def running(runner, host="127.0.0.1", port=0, tier=None, settings=None):
     worker = Worker("test", "mixed", host, port)
     mooncake = Mooncake(runner.pages, "tcp", host)
     loop = Loop(runner, mooncake, worker.links, tier, settings)
+    posted, post = deque(maxlen=64), loop.post
+
+    def post_and_note(call):
+        post(call)
+        posted.extend(getattr(call, "args", ())[-1:])
+
+    loop.post = post_and_note
     thread = threading.Thread(target=worker.serve, args=(loop,), daemon=True)
     thread.start()
     link = Link(worker.server.port, host)
     link.worker, link.loop, link.mooncake, link.thread = worker, loop, mooncake, thread
+    link.posted = posted
     link.wait(lambda: link.statuses and link.statuses[-1].state == "ready")
     try:
         yield link
@@ -166,6 +195,7 @@ def tiered(pages=8, host_pages=64, policy="through", disk=None, disk_pages=64, m
 
     runner = FakeRunner(pages, **runner)
     disk = disk and DiskTier(disk, disk_pages * BLOCK_BYTES, runner.pages)
+    wait_until(lambda: not (disk and disk.busy))  # its folder is listed
     with running(runner, tier=HostTier(HostMemory(runner.pages, host_pages), policy, disk, may_grow)) as link:
         yield link
     if disk:
@@ -176,7 +206,9 @@ def ask(link, prompt, **fields):
     """Check the fake model's answer, and let the tiers come to rest. Returns the tokens found and fetched."""
     id = link.submit(prompt, 2, **fields)
     assert link.result(id) == expected(prompt, 2)
-    wait_until(lambda: not link.loop.load().pages_in_use and not (link.loop.disk and link.loop.disk.busy))
+    loop = link.loop
+    wait_until(lambda: not (loop.load().pages_in_use or (loop.disk and loop.host._held_for_disk)))
+    wait_until(lambda: not (loop.disk and loop.disk.busy))
     return link.reused[id]
 
 
