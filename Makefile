@@ -4,6 +4,8 @@ PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PORT ?= 8000
 DEVICE ?= $(shell nvidia-smi -L 2>/dev/null | grep -q '^GPU ' && echo gpu || echo cpu)
+# Test processes. Two engines would not fit on one GPU.
+JOBS ?= $(if $(filter gpu,$(DEVICE)),0,2)
 
 BIN := .venv/bin
 # The release that the CPU tests run on. A range would fetch the newest, with gigabytes of CUDA libraries.
@@ -14,7 +16,7 @@ CPU_TORCH := torch==2.13.0
 
 help:
 	@echo 'make serve     serve a small chat model (MODEL, PORT, DEVICE=cpu|gpu, ARGS for tandem serve)'
-	@echo 'make test      lint, check types and run the tests (ARGS for pytest)'
+	@echo 'make test      lint, check types and run the tests (JOBS, ARGS for pytest)'
 	@echo 'make e2e       the same, then the tests on a Kubernetes cluster'
 	@echo 'make soak      send 10,000 requests under random faults (ARGS: --requests, --seed)'
 	@echo 'make clients   run guidellm, lm-eval and schemathesis against a live service'
@@ -24,7 +26,7 @@ serve: libraries .venv/installed-$(DEVICE)
 	exec $(BIN)/tandem serve --prefill 1 --decode 1 --port $(PORT) $(ARGS) -- '$(subst ','\'',$(MODEL))'
 
 test: libraries lint
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest -n $(JOBS) --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: .venv/installed-test
 	$(BIN)/ruff check
