@@ -1,4 +1,4 @@
-"""The shapes of tiny models with latent attention, sinks or chunked windows. `tiny_model` knows their names."""
+"""Tiny models with latent attention, sinks or chunked windows. `tiny_model` knows their names."""
 
 _LATENT = {"kv_lora_rank": 48, "qk_nope_head_dim": 16, "qk_rope_head_dim": 8, "v_head_dim": 12}
 _EXPERTS = {"n_routed_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 40}

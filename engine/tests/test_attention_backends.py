@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from tandem.layers.attention import HeadShape
 from tandem.layers.backends import triton as triton_backend
 from tandem.layers.backends.base import Entries
+from tandem.layers.backends.flashinfer import FlashInferBackend, kind_of, within_windows
 from tandem.layers.backends.plain import PlainBackend
 from tandem.layers.backends.sharing import shared_prefixes
 from tandem.layers.backends.triton import TritonBackend
@@ -140,6 +141,24 @@ def test_triton_attention_equals_plain_attention(shape, page_size, softmax, dtyp
     assert_near(bench.attend(bench.triton, softmax), bench.exact(softmax))
 
 
+@pytest.mark.parametrize("softmax", [Softmax(0.3), Softmax(0.3, 200, chunked=True)], ids=["whole", "chunked"])
+def test_a_sink_counts_once_however_a_tokens_keys_are_cut(softmax, device, assert_near):
+    bench = Bench(MIXED, HeadShape(4, 1, 16), 64, torch.float32, device)
+    softmax = softmax._replace(sinks=torch.tensor([-3.0, 0.0, 6.0, 11.0], device=device))
+    assert_near(bench.attend(bench.triton, softmax), bench.exact(softmax))
+
+
+def test_entries_are_cut_where_a_chunked_window_starts_again():
+    entries = Entries(*np.array([[7, 3], [100, 128], [300, 128], [0, 300]], np.int32))
+    assert np.array(within_windows(entries, 128)).T.tolist() == [
+        [7, 100, 28, 0],
+        [7, 128, 128, 28],
+        [7, 256, 128, 156],
+        [7, 384, 16, 284],
+        [3, 128, 128, 300],
+    ]
+
+
 def test_a_step_with_too_many_partial_results_is_planned_more_plainly(device, assert_near, monkeypatch):
     monkeypatch.setattr(triton_backend, "MOST_PARTS", 8)
     bench = Bench(MIXED, HeadShape(4, 1, 16), 64, torch.float32, device)
@@ -164,11 +183,31 @@ def test_triton_attention_at_a_real_models_shape_in_a_pool_past_32_bit_offsets(s
 
 @pytest.mark.gpu
 def test_flashinfer_attention_equals_plain_attention(device, assert_near):
-    from tandem.layers.backends.flashinfer import FlashInferBackend
-
     shape = HeadShape(32, 8, 128)
     layers = 2**31 // (2 * 8 * 64 * 128) // int(lay_out(REAL["prompts"], 64)[1].max()) * 2
     bench = Bench(REAL["prompts"], shape, 64, torch.bfloat16, device, layers)
     backend = FlashInferBackend(bench.triton, shape, 64, torch.bfloat16, device)
     assert backend.plan(bench.entries, bench.pages, bench.tokens, lambda *_: None) not in backend.replayable
     assert_near(bench.attend(backend), bench.exact())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("attention", ["triton", "flashinfer"])
+@pytest.mark.parametrize(
+    ("shape", "softmax", "sinks"),
+    [
+        (HeadShape(64, 8, 64), Softmax(0.125, 128), True),
+        (HeadShape(64, 8, 64), Softmax(0.125), True),
+        (HeadShape(40, 8, 128), Softmax(0.09, 1024, chunked=True), False),
+        (HeadShape(32, 16, 128), Softmax(0.08, 1024, 5.0), False),
+    ],
+    ids=["gpt-oss window", "gpt-oss whole", "llama 4", "gemma 2"],
+)
+def test_windows_sinks_and_caps_at_real_shapes(attention, shape, softmax, sinks, device, assert_near):
+    bench = Bench(REAL["prompts"], shape, 64, torch.bfloat16, device)
+    if sinks:
+        softmax = softmax._replace(sinks=torch.linspace(-2, 12, shape.heads, device=device).bfloat16())
+    backend = bench.triton
+    if attention == "flashinfer":
+        backend = FlashInferBackend(backend, shape, 64, torch.bfloat16, device, [kind_of(softmax, 1 << 31)])
+    assert_near(bench.attend(backend, softmax), bench.exact(softmax))

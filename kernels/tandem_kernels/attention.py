@@ -27,12 +27,28 @@ from tandem_kernels.launch import (
 
 ITEM_WORDS = 6  # row, index in `members`, tokens, first key, end of keys, which of its tokens' parts it makes
 KEY_ALIGN = 64  # an item's first key is a multiple of this
+LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 class Softmax(NamedTuple):
     scale: float
     window: int | None = None  # the most keys that a query sees, its own included
     cap: float | None = None  # a score s becomes cap * tanh(s / cap)
+    chunked: bool = False  # the window does not slide: it starts at the last multiple of its size
+    sinks: Tensor | None = None  # [query heads]: the score of one more key, whose value is zero
+
+    def __repr__(self) -> str:
+        """It is part of the names of pages, so it holds no weights, and nothing that a model does not use."""
+        chunked = ", chunked=True" if self.chunked else ""
+        return f"Softmax(scale={self.scale!r}, window={self.window!r}, cap={self.cap!r}{chunked})"
+
+    def visible(self, queries: Tensor, keys: Tensor) -> Tensor:
+        """From the positions [queries] and [keys] to whether each query sees each key."""
+        queries = queries[:, None]
+        if not self.window:
+            return keys <= queries
+        first = queries - queries % self.window if self.chunked else queries - self.window + 1
+        return (keys <= queries) & (keys >= first)
 
 
 class Tile(NamedTuple):
@@ -69,20 +85,24 @@ def attend_reference(q: Tensor, cache: Tensor, pages: Tensor, start: int, softma
     """Attention of one request's tokens, which stand at positions from `start` on.
 
     q: [tokens, query heads, head_dim]; cache: [pages, 2, kv heads, page_size, head_dim]
-    pages: its page table
+    pages: its page table. In a cache of one plane, keys are their own values.
     """
     tokens, heads, head_dim = q.shape
     _, _, kv_heads, page_size, _ = cache.shape
     end = start + tokens
-    k, v = cache[pages[: math.ceil(end / page_size)]].permute(1, 2, 0, 3, 4).flatten(2, 3)[:, :, :end]
-    behind = torch.arange(start, end, device=q.device)[:, None] - torch.arange(end, device=q.device)
-    visible = (behind >= 0) & (behind < (softmax.window or end))
-    if softmax.cap:
+    planes = cache[pages[: math.ceil(end / page_size)]].permute(1, 2, 0, 3, 4).flatten(2, 3)[:, :, :end]
+    k, v, positions = planes[0], planes[-1], torch.arange(end, device=q.device)
+    visible = softmax.visible(positions[start:], positions)
+    if softmax.cap or softmax.sinks is not None:
         grouped = q.float().view(tokens, kv_heads, -1, head_dim)
         scores = torch.einsum("thgd,hkd->hgtk", grouped, k.float()) * softmax.scale
-        weights = (
-            (softmax.cap * torch.tanh(scores / softmax.cap)).masked_fill(~visible, -math.inf).softmax(-1)
-        )
+        if softmax.cap:
+            scores = softmax.cap * torch.tanh(scores / softmax.cap)
+        scores = scores.masked_fill(~visible, -math.inf)
+        if softmax.sinks is not None:
+            sinks = softmax.sinks.float().view(kv_heads, -1, 1, 1).expand(-1, -1, tokens, 1)
+            scores = torch.cat([scores, sinks], dim=-1)
+        weights = scores.softmax(-1)[..., :end]
         return torch.einsum("hgtk,hkd->thgd", weights, v.float()).reshape(q.shape).to(q.dtype)
     out = torch.nn.functional.scaled_dot_product_attention(
         q.transpose(0, 1)[None], k[None], v[None], visible, scale=softmax.scale, enable_gqa=heads != kv_heads
@@ -112,15 +132,15 @@ def attend(
     small = q.element_size() > 2 or block_dim > 128
     few_keys = 32 if shared_bytes(q.device) > 128 << 10 else 16
 
-    scale, window, cap = softmax
+    scale, window, cap, chunked, sinks = softmax
     # The kernel's scores are to base 2. With a cap, `scale` multiplies the tanh, and `squash` its argument.
     scale, squash = (cap or scale) * math.log2(math.e), scale / cap if cap else None
 
     def launch(items: Tensor, tile: Tile, programs: int, second: bool) -> None:
         _attend[(programs,)](
             q, cache, out, pages, positions, items, work.members, work.parts, work.partial, work.partial_lse,
-            scale, squash, q.stride(0), cache.stride(0), pages.stride(0),
-            kv_heads, group, head_dim, page_size, window or 0,
+            sinks, scale, squash, q.stride(0), cache.stride(0), pages.stride(0),
+            kv_heads, group, head_dim, page_size, window or 0, chunked,
             max(tile.queries, power_of_two(group)), few_keys if small else tile.keys, block_dim,
             tile is WIDE, second, num_warps=tile.warps, num_stages=2 if small else tile.stages,
             **overlap(q.device),
@@ -129,10 +149,18 @@ def attend(
     if any_wide:
         launch(work.wide, WIDE, WIDE.programs * slots, second=False)
     launch(work.thin, THIN, min(tokens * kv_heads + 2 * slots, THIN.programs * slots), second=any_wide)
+    merge(out, work, block_dim)
+
+
+def merge(out: Tensor, work: Work, block_dim: int) -> None:
+    """Write `out` for the tokens that have partial results. out: [tokens, heads, width], heads strided."""
+    tokens, heads, width = out.shape
     block_heads, block_parts = (1, 16) if tokens <= 16 else (min(16, power_of_two(heads)), 2)
+    if block_dim > 256:  # a latent: so many heads would not fit in registers
+        block_heads = min(block_heads, 4)
     _merge[(tokens, -(-heads // block_heads))](
-        out, work.parts, work.partial, work.partial_lse, heads, head_dim, block_heads, block_parts, block_dim,
-        **overlap(q.device),
+        out, work.parts, work.partial, work.partial_lse, heads, width, out.stride(1), block_heads,
+        block_parts, block_dim, **overlap(out.device),
     )  # fmt: skip
 
 
@@ -148,6 +176,7 @@ def _attend(
     parts_ptr: tl.tensor,
     partial_ptr: tl.tensor,
     partial_lse_ptr: tl.tensor,
+    sinks_ptr: tl.tensor,
     scale: tl.tensor,
     squash: tl.tensor,
     q_stride: tl.tensor,
@@ -158,6 +187,7 @@ def _attend(
     DIM: tl.constexpr,
     PAGE: tl.constexpr,
     WINDOW: tl.constexpr,
+    CHUNKED: tl.constexpr,
     BLOCK_Q: tl.constexpr,
     BLOCK_K: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
@@ -182,7 +212,9 @@ def _attend(
         part += tl.load(item + 5)
         earliest = tl.min(position)
         end = tl.minimum(end, tl.max(position) + 1)
-        if WINDOW:
+        if CHUNKED:
+            start = tl.maximum(start, earliest // WINDOW * WINDOW // BLOCK_K * BLOCK_K)
+        elif WINDOW:
             start = tl.maximum(start, (earliest - WINDOW + 1) // BLOCK_K * BLOCK_K)
 
         if not WIDE and not SECOND:
@@ -200,15 +232,19 @@ def _attend(
             tl.full((BLOCK_Q,), -1e30, tl.float32),
             tl.zeros((BLOCK_Q,), tl.float32),
         )
+        if sinks_ptr is not None:  # each token has exactly one item that makes its first part
+            sink = tl.load(sinks_ptr + head).to(tl.float32) * LOG2_E
+            leads = tl.load(item + 5) == 0
+            state = (state[0], tl.where(leads, sink, state[1]), tl.where(leads, 1.0, state[2]))
         source = (q, position, scale, cache_ptr + kv_head * PAGE * DIM, table, page_stride)
         if WIDE and not WINDOW:  # keys that every query sees need no mask
             plain = start + tl.maximum(tl.minimum(end, earliest + 1) - start, 0) // BLOCK_K * BLOCK_K
             state = _scan(
-                state, source, squash, start, plain, KV_HEADS, DIM, PAGE, 0, BLOCK_K, BLOCK_DIM, False
+                state, source, squash, start, plain, KV_HEADS, DIM, PAGE, 0, False, BLOCK_K, BLOCK_DIM, False
             )
             start = plain
         acc, top, total = _scan(
-            state, source, squash, start, end, KV_HEADS, DIM, PAGE, WINDOW, BLOCK_K, BLOCK_DIM, True
+            state, source, squash, start, end, KV_HEADS, DIM, PAGE, WINDOW, CHUNKED, BLOCK_K, BLOCK_DIM, True
         )
 
         total = tl.maximum(total, 1e-30)  # a query may see none of an item's keys
@@ -235,6 +271,7 @@ def _scan(
     DIM: tl.constexpr,
     PAGE: tl.constexpr,
     WINDOW: tl.constexpr,
+    CHUNKED: tl.constexpr,
     BLOCK_K: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
     MASKED: tl.constexpr,
@@ -260,7 +297,9 @@ def _scan(
             scores = 2 * tl.sigmoid(2 * squash * scores) - 1
         if MASKED:
             visible = key[None, :] <= tl.minimum(position, end - 1)[:, None]
-            if WINDOW:
+            if CHUNKED:
+                visible &= key[None, :] >= (position // WINDOW * WINDOW)[:, None]
+            elif WINDOW:
                 visible &= key[None, :] > position[:, None] - WINDOW
             scores = tl.where(visible, scores, -float("inf"))
         new_top = tl.maximum(top, tl.max(scores, 1) * scale)
@@ -278,6 +317,7 @@ def _merge(
     partial_lse_ptr: tl.tensor,
     HEADS: tl.constexpr,
     DIM: tl.constexpr,
+    STRIDE: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
     BLOCK_PARTS: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
@@ -305,4 +345,4 @@ def _merge(
             acc = acc * fade + tl.sum(values * weights, 0, keep_dims=True)
             top, total = new_top, total * fade + tl.sum(weights, 0, keep_dims=True)
         merged = acc / tl.maximum(total, 1e-30)
-        tl.store(out_ptr + (token * HEADS + head) * DIM + column, merged, (head < HEADS) & (column < DIM))
+        tl.store(out_ptr + (token * HEADS + head) * STRIDE + column, merged, (head < HEADS) & (column < DIM))

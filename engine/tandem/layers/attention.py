@@ -1,7 +1,7 @@
 """Attention as a model sees it: queries, keys and values in, and no word of pages."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -19,7 +19,8 @@ class HeadShape(NamedTuple):
 
 
 # (queries [tokens, heads, head_dim], one layer of the pool, softmax) -> [tokens, heads, head_dim]
-Attend = Callable[[Tensor, Tensor, Softmax], Tensor]
+# Latent attention gives its `Expansion` for the softmax.
+Attend = Callable[[Tensor, Tensor, Any], Tensor]
 
 
 class Batch(NamedTuple):
@@ -28,6 +29,7 @@ class Batch(NamedTuple):
     inputs: Inputs
     caches: tuple[Tensor, ...]  # for each layer, [pages, 2, kv heads, page_size, head_dim]
     attend: Attend
+    angles: Tensor | None = None  # in place of the model's rotary table, for a step with pictures
 
 
 class Attention:
@@ -42,13 +44,14 @@ class Attention:
         softmax: Softmax,
         kernels: Suite,
     ) -> None:
-        self.shape, self.softmax = shape, softmax
+        self.shape, self.softmax, self.norms = shape, softmax, norms
         self.cache_shape = (2, shape.kv_heads, shape.head_dim)  # of its slice of a page: planes, heads, width
-        self._index, self._rotary, self._norms, self._kernels = index, rotary, norms, kernels
+        self._index, self._rotary, self._kernels = index, rotary, kernels
 
     def __call__(self, qkv: Tensor, batch: Batch) -> Tensor:
         """[tokens, (heads + 2 * kv heads) * head_dim] -> [tokens, heads * head_dim]."""
         heads, _, head_dim = self.shape
         qkv, cache, inputs = qkv.view(qkv.shape[0], -1, head_dim), batch.caches[self._index], batch.inputs
-        self._kernels.rope_and_store(qkv, cache, self._rotary, inputs.positions, inputs.slots, self._norms)
+        rotary = self._rotary if batch.angles is None else self._rotary._replace(angles=batch.angles)
+        self._kernels.rope_and_store(qkv, cache, rotary, inputs.positions, inputs.slots, self.norms)
         return batch.attend(qkv[:, :heads], cache, self.softmax).flatten(1)

@@ -9,6 +9,7 @@ from tandem.config.errors import SetupError
 
 # "dynamic" and "longrope" change the angles of cached keys past a length, and are served up to it.
 SCALINGS = ("default", "linear", "dynamic", "yarn", "llama3", "longrope")
+MOST_POSITIONS = 1 << 20  # the table has a row for each, and Llama 4 claims ten million
 
 
 def context_limit(config: Any) -> int:
@@ -20,7 +21,7 @@ def context_limit(config: Any) -> int:
         return int(rope["original_max_position_embeddings"])
     if rope.get("rope_type") == "yarn" and rope.get("factor"):
         return max(trained, int(rope["factor"] * rope.get("original_max_position_embeddings", trained)))
-    return trained
+    return min(trained, MOST_POSITIONS)
 
 
 def rotary_angles(

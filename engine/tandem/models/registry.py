@@ -9,7 +9,10 @@ from tandem.config.errors import SetupError
 from tandem.layers.parts import Parts
 from tandem.models import mixtures
 from tandem.models.base import Model
+from tandem.models.deepseek import deepseek, minicpm3
+from tandem.models.gpt_oss import gpt_oss
 from tandem.models.llama import Family, Llama, Mlp
+from tandem.models.llama4 import llama4, llama4_within
 from tandem.models.pooled import ENCODER_ARCHITECTURES, PooledMaker, find_pooled
 from tandem.weights.source import read_json
 
@@ -43,12 +46,20 @@ FAMILIES = {
 }
 ARCHITECTURES: dict[str, Make] = {
     f"{name}ForCausalLM": partial(Llama, family=family) for name, family in FAMILIES.items()
+} | {
+    "DeepseekV2ForCausalLM": deepseek,
+    "DeepseekV3ForCausalLM": deepseek,
+    "MiniCPM3ForCausalLM": minicpm3,
+    "GptOssForCausalLM": gpt_oss,
+    "Llama4ForCausalLM": llama4,
 }
 
 
 def read_config(folder: Path) -> tuple[Make | PooledMaker, Any]:
     """The model's code and its config. A checkpoint that cannot run is refused here, before its weights."""
     raw = read_json(folder / "config.json")
+    if raw.get("model_type") == "llama4":
+        return llama4_within, _text_config(_config(folder))
     # Among generating models transformers goes by the type, whichever of them the config names.
     kind = str(raw.get("model_type", "none given"))
     of_kind = [name for name in ARCHITECTURES if name.lower() == f"{kind.replace('_', '')}forcausallm"]
@@ -62,17 +73,22 @@ def read_config(folder: Path) -> tuple[Make | PooledMaker, Any]:
             f"the architecture {names[0]} is not supported; these are: {', '.join(ARCHITECTURES)}, "
             f"their embedders and classifiers, {', '.join(ENCODER_ARCHITECTURES)}"
         )
-    if quantised := raw.get("quantization_config"):
-        method = (
-            quantised.get("quant_method", "an unknown method") if isinstance(quantised, dict) else quantised
-        )
-        raise SetupError(
-            f"the checkpoint is quantised with {method}, which is not supported: use an unquantised one"
-        )
+    return make, _config(folder)
 
+
+def _config(folder: Path) -> Any:
     from transformers import AutoConfig
 
     try:
-        return make, AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        return AutoConfig.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:  # transformers has no one type for a bad config
         raise SetupError(f"cannot use {folder / 'config.json'}: {' '.join(str(error).split())}") from None
+
+
+def _text_config(config: Any) -> Any:
+    """The language model's part of a config, with what is only said of the whole."""
+    text = config.text_config
+    text.dtype = text.dtype or config.dtype
+    if quantised := getattr(config, "quantization_config", None):
+        text.quantization_config = quantised
+    return text

@@ -5,7 +5,9 @@ takes the steps that are long enough to hide that.
 """
 
 import itertools
+import math
 from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -24,19 +26,43 @@ LONG_CHUNK = 128  # tokens
 LONG_STEP_TOKENS, LONG_STEP_PAIRS = 2048, 2_000_000
 
 
-def build(capability: int, dtypes: Iterable[torch.dtype], head_dims: Iterable[int]) -> None:
+class Kind(NamedTuple):
+    """What of a layer's softmax is fixed in a plan."""
+
+    window: int | None = None
+    cap: float | None = None
+    chunked: bool = False
+
+    @property
+    def slides(self) -> bool:
+        return bool(self.window) and not self.chunked
+
+
+def kind_of(softmax: Softmax, context: int) -> Kind:
+    if (softmax.window or context) >= context:
+        return Kind(cap=softmax.cap)
+    return Kind(softmax.window, softmax.cap, softmax.chunked)
+
+
+def build(
+    capability: int,
+    dtypes: Iterable[torch.dtype],
+    head_dims: Iterable[int],
+    kinds: Iterable[Kind] = (Kind(),),
+) -> None:
     """Compile the kernels into FlashInfer's cache. It needs nvcc, and no GPU."""
     from flashinfer.jit import gen_batch_prefill_module
 
-    for dtype, dim in itertools.product(dtypes, head_dims):
+    for dtype, dim, kind in itertools.product(dtypes, head_dims, kinds):
         spec = gen_batch_prefill_module(
-            _generation(capability), dtype, dtype, dtype, torch.int32, dim, dim, 0, False, False, False
-        )
+            generation(capability), dtype, dtype, dtype, torch.int32, dim, dim, 0,
+            kind.slides, bool(kind.cap), False,
+        )  # fmt: skip
         if not spec.is_aot:
             spec.build(verbose=False)
 
 
-def _generation(capability: int) -> str:
+def generation(capability: int) -> str:
     return "fa3" if capability == 9 else "fa2"
 
 
@@ -48,7 +74,10 @@ class FlashInferBackend:
         page_size: int,
         dtype: torch.dtype,
         device: torch.device,
+        kinds: Iterable[Kind] = (Kind(),),
+        context: int = 1 << 31,
     ) -> None:
+        """`kinds` are those of the model's layers, for requests of up to `context` tokens."""
         from flashinfer import BatchPrefillWithPagedKVCacheWrapper
 
         self.replayable = rest.replayable
@@ -56,13 +85,16 @@ class FlashInferBackend:
         # Before Hopper it cuts long contexts, into at most two tiles of 128 queries for each processor.
         partials = shape.heads * (2 * processors(device) // shape.kv_heads + 1) * 128
         workspace = torch.empty(partials * (shape.head_dim + 2) * 4, dtype=torch.uint8, device=device)
-        generation = _generation(torch.cuda.get_device_capability(device)[0])
+        self._context, backend = context, generation(torch.cuda.get_device_capability(device)[0])
         # A wrapper copies each plan from one pinned buffer, some time after `plan` returns. So take turns,
         # and never plan in a wrapper before its last copy has run.
         self._turns = itertools.cycle(
             [
                 (
-                    BatchPrefillWithPagedKVCacheWrapper(workspace, "HND", backend=generation),
+                    {
+                        kind: BatchPrefillWithPagedKVCacheWrapper(workspace, "HND", backend=backend)
+                        for kind in kinds
+                    },
                     torch.cuda.Event(),
                 )
                 for _ in range(2)
@@ -79,36 +111,61 @@ class FlashInferBackend:
 
     def plan_long(self, long: Entries, short: Entries, pages: Ints, padded: int, write: Write) -> Attend:
         """FlashInfer takes `long`, whose tokens come first in the step."""
-        ends, tokens = long.starts + long.counts, int(long.counts.sum())
-        held = -(-ends // self._page_size)
-        wrapper, copied = next(self._turns)
+        tokens, (wrappers, copied) = int(long.counts.sum()), next(self._turns)
         copied.synchronize()
-        wrapper.plan(
-            _pinned(np.append(long.firsts, tokens)),
-            _pinned(np.append(0, np.cumsum(held))),
-            _pinned(np.concatenate([pages[row, :n] for row, n in zip(long.rows, held, strict=True)])),
-            _pinned(ends - (held - 1) * self._page_size),
-            *self._shape,
-            self._page_size,
-            causal=True,
-            q_data_type=self._dtype,
-        )
+        for kind, wrapper in wrappers.items():
+            self._plan_in(wrapper, kind, long, pages)
         copied.record()
         attend_short = self._rest.plan(short, pages, padded, write) if len(short.rows) else None
 
         def attend(q: Tensor, cache: Tensor, softmax: Softmax) -> Tensor:
             out = attend_short(q, cache, softmax) if attend_short else q.new_empty(q.shape)
             # The plan holds the usual scale, and `q_scale` multiplies it.
-            wrapper.run(
+            result = wrappers[kind_of(softmax, self._context)].run(
                 q[:tokens],
                 cache,
                 out=out[:tokens],
                 q_scale=softmax.scale * q.shape[2] ** 0.5,
+                return_lse=softmax.sinks is not None,
                 enable_pdl=False,
             )
+            if softmax.sinks is not None:  # a sink takes its share of the weight; the sum's log is to base 2
+                out[:tokens].mul_(torch.sigmoid(result[1] * math.log(2) - softmax.sinks)[..., None])
             return out
 
         return attend
+
+    def _plan_in(self, wrapper: Any, kind: Kind, long: Entries, pages: Ints) -> None:
+        skipped = np.zeros_like(long.rows)  # pages
+        if kind.chunked:
+            assert kind.window
+            long = within_windows(long, kind.window)
+            skipped = long.starts // kind.window * kind.window // self._page_size
+        ends = long.starts + long.counts
+        held = -(-ends // self._page_size)
+        wrapper.plan(
+            _pinned(np.append(long.firsts, long.counts.sum())),
+            _pinned(np.append(0, np.cumsum(held - skipped))),
+            _pinned(
+                np.concatenate([pages[row, a:b] for row, a, b in zip(long.rows, skipped, held, strict=True)])
+            ),
+            _pinned(ends - (held - 1) * self._page_size),
+            *self._shape,
+            self._page_size,
+            causal=True,
+            window_left=kind.window - 1 if kind.window and kind.slides else -1,
+            logits_soft_cap=kind.cap,
+            q_data_type=self._dtype,
+        )
+
+
+def within_windows(entries: Entries, window: int) -> Entries:
+    """Cut entries at the multiples of `window`. Each piece is then a request whose keys start at one."""
+    pieces = []
+    for row, start, count, first in zip(*(column.tolist() for column in entries), strict=True):
+        edges = [start, *range(start - start % window + window, start + count, window), start + count]
+        pieces += [(row, a, b - a, first + a - start) for a, b in itertools.pairwise(edges)]
+    return Entries(*np.array(pieces, np.int32).T)
 
 
 def _pinned(words: np.ndarray) -> Tensor:

@@ -23,22 +23,19 @@ class TritonBackend:
         self, shape: HeadShape, page_size: int, rows: Rows, inputs: Inputs, words: Callable[[int], Tensor]
     ) -> None:
         """`words(n)` gives n int32 on the device that a step's `write` can reach."""
-        device, step_tokens, group = rows.pages.device, len(inputs.tokens), shape.heads // shape.kv_heads
+        device, step_tokens = rows.pages.device, len(inputs.tokens)
         self._pages, self._positions, self._page_size = rows.pages, inputs.positions, page_size
-        thin, wide = (attention.tile_tokens(tile, group) for tile in (attention.THIN, attention.WIDE))
-        slots = processors(device)
-        self._machine = Machine(
-            thin, wide, shape.kv_heads, slots, slots * attention.WIDE.programs, step_tokens
-        )
+        self._machine, self._most_parts = self._fit(shape, processors(device), step_tokens)
+        most_parts = self._most_parts
         # Each item has a token of its own or makes a partial result, and so does each listed member.
-        most_items = 1 + attention.ITEM_WORDS * (step_tokens + MOST_PARTS)
+        most_items = 1 + attention.ITEM_WORDS * (step_tokens + most_parts)
         self._work = attention.Work(
             thin=words(most_items),
             wide=words(most_items),
-            members=words(step_tokens + MOST_PARTS),
+            members=words(step_tokens + most_parts),
             parts=words(step_tokens + 1),
-            partial=torch.empty(MOST_PARTS, shape.heads, shape.head_dim, device=device),
-            partial_lse=torch.empty(MOST_PARTS, shape.heads, device=device),
+            partial=torch.empty(most_parts, shape.heads, shape.head_dim, device=device),
+            partial_lse=torch.empty(most_parts, shape.heads, device=device),
         )
         self._work.members[:step_tokens] = torch.arange(step_tokens)
         self._listed = self._work.members[step_tokens:]
@@ -46,6 +43,13 @@ class TritonBackend:
             self._attend_thin: len(rows.known),
             self._attend_both: step_tokens,
         }
+
+    def _fit(self, shape: HeadShape, slots: int, step_tokens: int) -> tuple[Machine, int]:
+        """How the kernel takes its work, and the most partial results of a step."""
+        group = shape.heads // shape.kv_heads
+        thin, wide = (attention.tile_tokens(tile, group) for tile in (attention.THIN, attention.WIDE))
+        programs = slots * attention.WIDE.programs
+        return Machine(thin, wide, shape.kv_heads, slots, programs, step_tokens), MOST_PARTS
 
     def plan(self, entries: Entries, pages: Ints, padded: int, write: Write) -> Attend:
         worklist = self._worklist(entries, pages, padded)
@@ -64,7 +68,7 @@ class TritonBackend:
         # When the partial results do not fit, give up cutting first, and then sharing.
         for chosen, cut in ((groups, True), (groups, False), ([], False)):
             worklist = make_worklist(entries, chosen, padded, self._machine, cut)
-            if worklist.parts[-1] <= MOST_PARTS:
+            if worklist.parts[-1] <= self._most_parts:
                 break
         return worklist
 

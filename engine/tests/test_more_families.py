@@ -1,0 +1,97 @@
+"""Models with latent attention, sinks or chunked windows equal transformers, however they are scheduled."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from more_models import LATENT, WINDOWED
+from tandem.bench.accuracy import compare
+from tandem.config.engine import EngineSettings
+from tandem.layers.backends.latent import LatentBackend
+from tandem.runner.load import load_runner
+from tandem.worker.engine import Engine
+from test_gpu_engine import random_prompts
+from tiny_models import SHAPES, reference_tokens, save_model, tiny_model
+from worker_link import Split, running
+
+PROMPTS, NEW = random_prompts([2, 37, 150]), 5
+
+
+def runner_of(folder, **settings):
+    settings = {"dtype": "float32", "kv_tokens": 1024, "max_running": 4} | settings
+    return load_runner(str(folder), EngineSettings(**settings), lambda _: None)
+
+
+def assert_equals_transformers(folder, **settings):
+    """Chunked, then cold, cached and split."""
+    errors = compare(runner_of(folder, step_tokens=48, **settings), folder, PROMPTS, [NEW] * 3)
+    assert errors.acceptable, str(errors)
+
+    answers = [reference_tokens(folder, prompt, NEW) for prompt in PROMPTS]
+    engine = Engine(runner_of(folder, device="cpu", **settings))
+    assert engine.generate(PROMPTS, NEW) == answers
+    assert engine.scheduler.cached_tokens == 0
+    assert engine.generate(PROMPTS, NEW) == answers
+    assert engine.scheduler.cached_tokens == 32 + 144
+
+    first, second = (runner_of(folder, device="cpu", step_tokens=64, **settings) for _ in range(2))
+    with running(first) as prefill, running(second) as decode:
+        assert Split(prefill, decode, PROMPTS[2], NEW).result() == answers[2]
+        assert decode.load("fetched_tokens") == len(PROMPTS[2])
+
+
+@pytest.mark.parametrize("family", LATENT | WINDOWED)
+def test_a_family_equals_transformers(family):
+    assert_equals_transformers(tiny_model(family))
+
+
+def test_latent_attention_on_tritons_kernels_takes_both_forms(monkeypatch, tmp_path):
+    starts, expand = [], LatentBackend._expand
+    monkeypatch.setattr(LatentBackend, "_expand", lambda *args: starts.append(args[4]) or expand(*args))
+    folder = save_model(tmp_path, **SHAPES["minicpm3"], num_hidden_layers=1)
+    runner = runner_of(folder, attention="triton", step_tokens=32)
+    errors = compare(runner, folder, random_prompts([66]), [2])
+    assert errors.acceptable, str(errors)
+    if not torch.cuda.is_available():  # a GPU replays steps this short from graphs
+        assert starts == [0, 32]
+
+
+def test_a_latent_page_holds_one_vector_a_token_and_layer():
+    runner = runner_of(tiny_model("minicpm3"), device="cpu")
+    assert runner.pages.shape[1] == 2 * runner.capacity.page_size * (48 + 8) * 4
+
+
+def rewritten(family, folder, tensors, config):
+    shutil.copytree(tiny_model(family), folder)
+    save_file(tensors(load_file(folder / "model.safetensors")), folder / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps(config(json.loads((folder / "config.json").read_text()))))
+    return folder
+
+
+def assert_answers_as(family, folder):
+    expected = reference_tokens(tiny_model(family), PROMPTS[1], NEW)
+    assert Engine(runner_of(folder)).generate([PROMPTS[1]], NEW) == [expected]
+
+
+def test_deepseeks_layers_for_further_tokens_are_passed_over(tmp_path):
+    def with_next(stored):
+        extra = {name.replace("layers.1", "layers.2"): -x for name, x in stored.items() if "layers.1" in name}
+        return stored | extra | {"model.layers.2.eh_proj.weight": torch.ones(96, 192)}
+
+    folder = rewritten(
+        "deepseek_v3", tmp_path / "m", with_next, lambda c: c | {"num_nextn_predict_layers": 1}
+    )
+    assert_answers_as("deepseek_v3", folder)
+
+
+def test_llama_4_is_served_from_a_checkpoint_with_a_vision_tower(tmp_path):
+    def tensors(stored):
+        tower = {"vision_model.class_embedding": torch.ones(8)}
+        return tower | {f"language_model.{name}": x for name, x in stored.items()}
+
+    whole = {"model_type": "llama4", "architectures": ["Llama4ForConditionalGeneration"]}
+    folder = rewritten("llama4_text", tmp_path / "m", tensors, lambda text: whole | {"text_config": text})
+    assert_answers_as("llama4_text", folder)
