@@ -10,6 +10,10 @@ class InvalidRequest(ValueError):
     """No worker of this model would take the request."""
 
 
+class Redraw:
+    """A step's report that the token which it drew for a request is void. No later step holds the request."""
+
+
 class Task(Protocol):
     @property
     def reusable(self) -> int:
@@ -23,4 +27,7 @@ class Task(Protocol):
         """Whether its next token can be scheduled. Asked after each `Request.check_next`, until true."""
 
     def ready(self) -> bool:
-        """Whether it can run yet: a grammar compiles on another thread. Raises `InvalidRequest` if never."""
+        """Whether it can run yet: a grammar compiles on another thread. Raises `InvalidRequest` if never.
+
+        It is asked again when a stream has lost its row.
+        """
