@@ -1,7 +1,7 @@
 """The scheduler's side of a step. The runner's is `step.Step`."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from tandem.scheduler.request import Request
 
@@ -18,3 +18,7 @@ class Batch:
     pixels: int = 0  # of the pictures and videos that begin in those
     leaving: list[Request] = field(default_factory=list)  # their pages are released when this step ends
     then: list[Callable[[], None]] = field(default_factory=list)
+
+    def void(self, request: Request) -> None:
+        """Have the request's token go to waste, as that of an ended one does."""
+        self.sampling[self.sampling.index(request)] = replace(request, ended=True, arrived=None)
