@@ -237,6 +237,15 @@ spec:
                     maximum: 86400
                     minimum: 0
                     type: integer
+                  mediaNetworks:
+                    pattern: ^[0-9a-fA-F:./]+( *, *[0-9a-fA-F:./]+)*$
+                    type: string
+                    description: 'Private networks that pictures and videos may be fetched from, such as `10.0.0.0/8,fd00::/8`.
+                      Default: only public addresses.'
+                  mediaDir:
+                    minLength: 1
+                    type: string
+                    description: 'Folder that `file://` URLs may read from. Default: no local files.'
                   replicas:
                     maximum: 1024
                     minimum: 1

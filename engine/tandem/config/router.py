@@ -47,3 +47,12 @@ class RouterSettings(Settings):
     worker_wait_seconds: int = Field(
         60, ge=0, le=86_400, description="How long a request waits for a ready worker before it gets 503."
     )
+    media_networks: str | None = Field(
+        None,
+        pattern=r"^[0-9a-fA-F:./]+( *, *[0-9a-fA-F:./]+)*$",
+        description="Private networks that pictures and videos may be fetched from, such as "
+        "`10.0.0.0/8,fd00::/8`. Default: only public addresses.",
+    )
+    media_dir: str | None = Field(
+        None, min_length=1, description="Folder that `file://` URLs may read from. Default: no local files."
+    )
