@@ -40,7 +40,7 @@ def tune(sizes: dict[Linear, list[int]], file: Path) -> Timings:
         missing = [
             (kind, n) for kind, alike in kinds.items() for n in sizes[alike[0]] if f"{n} {kind}" not in known
         ]
-        with ThreadPoolExecutor() as compilers, triton.AsyncCompileMode(compilers), _compile_only():
+        with ThreadPoolExecutor() as compilers, triton.AsyncCompileMode(compilers), compile_only():
             for kind, tokens in missing:
                 for launches in _chains(kinds[kind], tokens).values():
                     launches[0]()
@@ -83,7 +83,7 @@ def _time(chains: dict[Method, list[Callable[[], object]]]) -> dict[Method, floa
 
 
 @contextlib.contextmanager
-def _compile_only() -> Iterator[None]:
+def compile_only() -> Iterator[None]:
     """Make launches of Triton kernels only ask for their compilation, so that many compile at once."""
     run = triton.JITFunction.run
     triton.JITFunction.run = lambda self, *args, warmup, **options: run(self, *args, warmup=True, **options)
