@@ -145,6 +145,12 @@ spec:
                       Default: `1`.'
                     minimum: 1
                     type: integer
+                  redundantExperts:
+                    description: 'With `ep`: spare slots in each layer, which take copies of the busiest experts.
+                      Default: `0`.'
+                    maximum: 4096
+                    minimum: 0
+                    type: integer
                   maxRunning:
                     description: 'Most requests that a worker runs at once. Default: `512`.'
                     maximum: 4096
@@ -386,6 +392,12 @@ spec:
                           Default: `1`.'
                         minimum: 1
                         type: integer
+                      redundantExperts:
+                        description: 'With `ep`: spare slots in each layer, which take copies of the busiest experts.
+                          Default: `0`.'
+                        maximum: 4096
+                        minimum: 0
+                        type: integer
                       maxRunning:
                         description: 'Most requests that a worker runs at once. Default: `512`.'
                         maximum: 4096
@@ -547,6 +559,12 @@ spec:
                           Default: `1`.'
                         minimum: 1
                         type: integer
+                      redundantExperts:
+                        description: 'With `ep`: spare slots in each layer, which take copies of the busiest experts.
+                          Default: `0`.'
+                        maximum: 4096
+                        minimum: 0
+                        type: integer
                       maxRunning:
                         description: 'Most requests that a worker runs at once. Default: `512`.'
                         maximum: 4096
@@ -707,6 +725,12 @@ spec:
                         description: 'Expert parallelism: 1, or tp x dp to spread the experts over a stage''s ranks.
                           Default: `1`.'
                         minimum: 1
+                        type: integer
+                      redundantExperts:
+                        description: 'With `ep`: spare slots in each layer, which take copies of the busiest experts.
+                          Default: `0`.'
+                        maximum: 4096
+                        minimum: 0
                         type: integer
                       maxRunning:
                         description: 'Most requests that a worker runs at once. Default: `512`.'

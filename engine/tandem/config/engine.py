@@ -66,6 +66,12 @@ class EngineSettings(Settings):
     ep: int = Field(
         1, ge=1, description="Expert parallelism: 1, or tp x dp to spread the experts over a stage's ranks."
     )
+    redundant_experts: int = Field(
+        0,
+        ge=0,
+        le=4096,
+        description="With `ep`: spare slots in each layer, which take copies of the busiest experts.",
+    )
     max_running: int = Field(512, ge=1, le=4096, description="Most requests that a worker runs at once.")
     step_tokens: int | None = Field(
         None, ge=1, description="Most tokens computed in one step. Default: 8192 on a GPU, 512 on a CPU."
