@@ -14,6 +14,7 @@ from tandem.api.errors import ApiError, unavailable
 from tandem.api.guards.access import Access
 from tandem.api.guards.gate import Gate
 from tandem.api.guards.request_log import RequestLog
+from tandem.api.guards.successor import Successor
 from tandem.api.routes.call import Served
 from tandem.api.routes.table import OTHER_PATHS, ROUTES, openapi
 from tandem.api.training import training_routes
@@ -23,7 +24,13 @@ from tandem.router.dispatcher import Dispatcher
 
 
 def build_app(
-    model: str, folder: Path, settings: RouterSettings, keys: Keys, dispatcher: Dispatcher, wait_for_all: bool
+    model: str,
+    folder: Path,
+    settings: RouterSettings,
+    keys: Keys,
+    dispatcher: Dispatcher,
+    wait_for_all: bool,
+    successor: Successor | None = None,
 ) -> Gate:
     served = Served(settings.served_model_name or model, folder, settings, dispatcher)
     log = None if settings.request_log == "off" else RequestLog(with_bodies=settings.request_log == "prompts")
@@ -32,7 +39,8 @@ def build_app(
         from tandem.api.guards.tracing import Tracer
 
         tracer = Tracer(settings.otlp_endpoint, served.name)
-    return Gate(_routes(served, wait_for_all), Access(keys), log, tracer)
+    routes = _routes(served, wait_for_all)
+    return Gate(successor.around(routes) if successor else routes, Access(keys), log, tracer)
 
 
 def _routes(served: Served, wait_for_all: bool) -> ASGIApp:

@@ -4,6 +4,7 @@ This is what a router pod runs, and what `tandem serve` starts beside its worker
 """
 
 import argparse
+import asyncio
 import contextlib
 import logging
 import os
@@ -50,6 +51,12 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument(
         "--wait-for-all", action="store_true", help="Fail /health until each --worker has been ready once."
     )
+    parser.add_argument(
+        "--successor",
+        type=_address,
+        metavar="HOST:PORT",
+        help="Where a router that is stopping, and has no worker, passes the requests that it holds.",
+    )
     add_flags(parser, RouterSettings, "router")
     add_key_flags(parser)
     return parser
@@ -74,6 +81,7 @@ def main(argv: list[str]) -> int:
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # texts come one at a time
 
     from tandem.api.app import build_app
+    from tandem.api.guards.successor import Successor
     from tandem.api.server import listen, serve
     from tandem.router import discovery
     from tandem.router.dispatcher import Dispatcher
@@ -82,11 +90,23 @@ def main(argv: list[str]) -> int:
 
     folder = model_folder(args.model, weights=False)
     dispatcher = Dispatcher(settings)
-    app = build_app(args.model, folder, settings, keys, dispatcher, args.wait_for_all)
+
+    def stranded() -> bool:
+        """The server closes its listener when it begins to stop."""
+        return listener.fileno() < 0 and all(link.state == "dead" for link in dispatcher.fleet.workers())
+
+    url = args.successor and f"http://{Address(*args.successor)}"
+    successor = Successor(url, stranded, settings.worker_wait_seconds) if url else None
+    app = build_app(args.model, folder, settings, keys, dispatcher, args.wait_for_all, successor)
     if args.discover:
         listings = discovery.from_dns(Address(*args.discover))
     else:
         listings = discovery.fixed([Address(*worker) for worker in args.worker])
+
+    async def beside() -> None:
+        await asyncio.gather(dispatcher.run(listings), *([successor.watch()] if successor else []))
+
     with contextlib.closing(app):
-        serve(app, listen(args.host, args.port), beside=dispatcher.run(listings))
+        listener = listen(args.host, args.port)
+        serve(app, listener, beside())
     return 0

@@ -71,7 +71,7 @@ def router_deployment(service: Object, spec: ServiceSpec, image: str, replicas: 
 def router_service(service: Object) -> Object:
     body = {
         "selector": pods.selector(service["metadata"]["name"], "router"),
-        "ports": [{"name": "http", "port": 80, "targetPort": "http"}],
+        "ports": [{"name": "http", "port": pods.ROUTERS_PORT, "targetPort": "http"}],
     }
     return _child(service, "Service", "", body)
 
@@ -103,7 +103,7 @@ def http_route(service: Object, spec: Gateway) -> Object:
         {"path": {"type": "PathPrefix" if match == "Prefix" else match, "value": path}}
         for path, match in PUBLIC_PATHS.items()
     ]
-    backends = [{"name": child_name(service), "port": 80}]
+    backends = [{"name": child_name(service), "port": pods.ROUTERS_PORT}]
     body = {
         "parentRefs": [spec.model_dump(by_alias=True, exclude_none=True, exclude={"host"})],
         "hostnames": [spec.host],

@@ -33,6 +33,7 @@ from tandem_operator.kubernetes.objects import (
 from tandem_operator.kubernetes.patch import merge
 
 PORT = 8000
+ROUTERS_PORT = 80  # of their Service
 MEETING_PORT = 8001  # at which the pods of a worker find its first
 USER = 65532  # the images' user
 GPU = "nvidia.com/gpu"
@@ -155,7 +156,9 @@ def router_template(name: str, spec: ServiceSpec, workers_host: str, image: str)
     settings = settings.model_copy(update={"served_model_name": settings.served_model_name or spec.model})
     settings = settings.model_copy(update={"worker_wait_seconds": spec.router.wait_in_cluster()})
     keys = {API_KEY: spec.api_key_secret, ADMIN_KEY: spec.admin_key_secret}
-    flags = [f"--discover={workers_host}:{PORT}", *map(_literal, to_flags(settings))]
+    routers_host = f"{stem(name)}.{workers_host.partition('.')[2]}"  # a Service of the same namespace
+    flags = [f"--discover={workers_host}:{PORT}", f"--successor={routers_host}:{ROUTERS_PORT}"]
+    flags += map(_literal, to_flags(settings))
     own = {
         "name": "router",
         "env": [_from_secret(variable, secret) for variable, secret in keys.items() if secret],
