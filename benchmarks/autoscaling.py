@@ -8,10 +8,11 @@ import argparse
 from collections.abc import Iterator
 from pathlib import Path
 
-from traffic import SHAPES, traffic
+from traffic import FAMILIES, SHAPES, traffic
 
+from tandem.config.service import PoolSpec, ServiceSpec
 from tandem.protocol.trace import read_trace
-from tandem_operator.simulator import report
+from tandem_operator.simulator import report, timing
 from tandem_operator.simulator.contest import Contest
 from tandem_operator.simulator.scenario import Requests, Scenario
 
@@ -20,11 +21,18 @@ COLUMNS = ("Traffic", "Lower bound", "`oracle`", "`tandem`", "`hpa`", "`forecast
 
 
 def scenarios(args: argparse.Namespace) -> Iterator[tuple[str, Scenario]]:
-    azure = Requests.of(read_trace(args.azure)).scaled(20)
-    yield PLOTTED, Scenario(azure)
+    azure = Requests.of(read_trace(args.azure))
+    yield PLOTTED, Scenario(azure.scaled(20))
     yield "Mooncake x5", Scenario(Requests.of(read_trace(args.mooncake)).scaled(5))
     for name in SHAPES:
-        yield name.capitalize(), Scenario(traffic(name, args.seed))
+        yield name.capitalize(), Scenario(traffic(name, seed=1))
+    # The autoscaler's constants were chosen on those above, and on FAMILIES with the seeds 101 and 102.
+    yield "Held out: Azure x10, starts of 120 s", Scenario(azure.scaled(10), start_seconds=120.0)
+    mixed = ServiceSpec(model=timing.MODEL, mixed=PoolSpec())
+    yield "Held out: Azure x10, one mixed pool", Scenario(azure.scaled(10), mixed)
+    for name in FAMILIES:
+        for seed in args.seeds:
+            yield f"Held out: {name}, seed {seed}", Scenario(traffic(name, seed))
 
 
 def main() -> None:
@@ -33,7 +41,7 @@ def main() -> None:
     )
     parser.add_argument("--azure", type=Path, required=True)
     parser.add_argument("--mooncake", type=Path, required=True)
-    parser.add_argument("--seed", type=int, default=1, help="Of the made-up traffic.")
+    parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2], help="Of the held-out traffic.")
     parser.add_argument("--plot", type=Path, help=f"Draw the policies on {PLOTTED}.")
     args = parser.parse_args()
 

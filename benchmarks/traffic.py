@@ -37,9 +37,32 @@ SHAPES: dict[str, tuple[Curve, Curve, Curve]] = {
 }
 
 
+def wander(rng: np.random.Generator, low: float, high: float, every: int) -> Curve:
+    """To a new level between `low` and `high` in each `every` minutes."""
+    minutes = range(0, MINUTES + 1, every)
+    return line(*((minute, low * (high / low) ** rng.random()) for minute in minutes))
+
+
+def random_bursts(rng: np.random.Generator) -> Curve:
+    """Three, each somewhere in its third of the time, to 1.3 to 1.8 times the load within 20 to 60 s."""
+    extras = [
+        bursts(0, rng.uniform(0.3, 0.8), rng.uniform(1 / 3, 1), rng.uniform(1, 3), (rng.uniform(1, 5) + at,))
+        for at in (0, 10, 20)
+    ]
+    return lambda minute: 120 * (1 + sum(extra(minute) for extra in extras))
+
+
+# The seed draws the shape too, so a new seed is a workload that nothing can have been fitted to.
+FAMILIES: dict[str, Callable[[np.random.Generator], tuple[Curve, Curve, Curve]]] = {
+    "random ramps": lambda rng: (wander(rng, 60, 240, 6), flat(1000), flat(200)),
+    "random mix": lambda rng: (flat(90), wander(rng, 500, 2500, 5), wander(rng, 80, 600, 5)),
+    "random bursts": lambda rng: (random_bursts(rng), flat(1000), flat(200)),
+}
+
+
 def traffic(name: str, seed: int) -> Requests:
-    rate, prompt, output = SHAPES[name]
     rng = np.random.default_rng(seed)
+    rate, prompt, output = SHAPES[name] if name in SHAPES else FAMILIES[name](rng)
     seconds = np.arange(MINUTES * 60)
     counts = rng.poisson(rate(seconds / 60))
     at = np.sort(np.repeat(seconds, counts) + rng.random(counts.sum()))

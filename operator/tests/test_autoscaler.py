@@ -24,6 +24,7 @@ from tandem_operator.autoscaler import (
     parse_sample,
     sample_of,
 )
+from tandem_operator.autoscaler.outlook import FIRST_MARGIN, look_ahead
 from tandem_operator.simulator import timing
 from tandem_operator.simulator.replay import Order, replay
 from tandem_operator.simulator.scenario import Requests, Scenario
@@ -142,6 +143,25 @@ def test_a_ramp_is_met_by_looking_ahead():
         spec_of(prefill=POOL, decode=POOL, router={"split": "always"}), ramp, {"prefill": 3, "decode": 1}
     )
     assert story.run.attainment > 0.99
+
+
+def test_a_surge_is_expected_to_go_on_and_a_level_that_has_settled_is_not():
+    history, forecasts = (), []
+    for place, demand in enumerate([4.0] * 30 + [4.5, 5.0] + [5.0] * 12):
+        outlook = look_ahead(history, demand, now=5.0 * place, start=60.0)
+        history = outlook.history
+        forecasts.append(outlook.forecast)
+    assert forecasts[29] == 4 and forecasts[31] > 5.5 and forecasts[-1] == pytest.approx(5, abs=0.25)
+
+
+def test_room_on_the_decode_workers_stands_in_for_prefill_margin_only_where_prompts_can_go_there():
+    def mean_size(split):
+        spec = spec_of(prefill=POOL, decode=POOL, router={"split": split})
+        story = play(spec, load((200, 20, 4000, 10)), {"prefill": 6, "decode": 1})
+        assert story.run.attainment > 0.99
+        return np.mean(story.sizes("prefill", 100))
+
+    assert mean_size("auto") < mean_size("always")
 
 
 SHIFT = load((200, 15, 500, 1500), (200, 15, 10_000, 20))
@@ -297,7 +317,8 @@ def test_routers_follow_their_cpu_use():
         decision = decide(goal, {"router": size, "mixed": 1}, pods, memory, now)
         memory, size = decision.memory, decision.replicas["router"]
         sizes.append(size)
-    assert 4 <= max(sizes) <= 5 and sizes[-1] == 1
+    need = 2 * 0.95 / 0.6
+    assert need <= max(sizes) <= math.ceil(need * FIRST_MARGIN) and sizes[-1] == 1
 
 
 NUMBERS = st.sampled_from([0.0, 1e-9, 1.0, 3.0, 1e6, 1e18])

@@ -81,7 +81,8 @@ def decide(
         pools[name] = pool
 
     claims: dict[PoolName, Claim] = {}
-    for name, limits in goal.pools.items():
+    for name in sorted(goal.pools, key=lambda name: name == "prefill"):  # which may lean on decode
+        limits = goal.pools[name]
         size, view, start = replicas.get(name, limits.least), views[name], starts[name]
         asleep = now - active_at >= IDLE_STARTS * start or not (size or active)
         least = limits.least if asleep else max(limits.least, 1)
@@ -91,7 +92,11 @@ def decide(
             need, news = Demand(0.0, words="the routers have no request"), views["router"].news
         watched = pools[name].watched + (elapsed if need else -elapsed)
         pools[name] = replace(pools[name], watched=min(max(watched, 0.0), 2 * HOLD_STARTS * start))
-        claim, pools[name] = _claim(need, view, pools[name], size, replace(limits, least=least), start, now)
+        lender = claims.get("decode") if name == "prefill" and goal.spills else None
+        lent = lender.excess if lender else 0.0
+        claim, pools[name] = _claim(
+            need, view, pools[name], size, replace(limits, least=least), start, now, lent
+        )
         if not news:  # the same samples again may be those of a Prometheus that has stopped scraping
             claim.wanted, claim.may_give = max(claim.wanted, min(size, limits.most)), False
         if not size and claim.wanted and active:
@@ -173,8 +178,17 @@ def _demand(
 
 
 def _claim(
-    need: Demand | None, view: _View, pool: PoolMemory, size: int, limits: Limits, start: float, now: float
+    need: Demand | None,
+    view: _View,
+    pool: PoolMemory,
+    size: int,
+    limits: Limits,
+    start: float,
+    now: float,
+    lent: float,
 ) -> tuple[Claim, PoolMemory]:
+    """`lent`: room in another pool that takes this one's overflow, and so serves as part of its margin."""
+
     def bounded(count: float) -> int:
         return min(max(math.ceil(count), limits.least), limits.most)
 
@@ -187,7 +201,7 @@ def _claim(
     # Enough to clear the queues within one start. The cap keeps a queue that only grows from buying pods.
     catch_up = min(need.backlog / start, outlook.level / 2)
     # A wrong forecast and a random cluster of prompts seldom come together, so their margins do not add up.
-    margin = math.hypot(outlook.margin, need.spare)
+    margin = max(math.hypot(outlook.margin, need.spare) - lent, 0.0)
     ahead = max(outlook.forecast + margin, outlook.level + catch_up)
     enough, hold = bounded(ahead), HOLD_STARTS * start
     needed = [(at, count) for at, count in pool.needed if count > enough and now - at < hold]
@@ -209,7 +223,8 @@ def _claim(
         words += f"; {view.coming} not ready yet"
     rested = pool.took_at is None or now - pool.took_at >= start
     may_give = view.whole and rested and pool.watched >= start / 3
-    claim = Claim(size, wanted, enough, outlook.level, list(view.ready), words, may_give)
+    excess = min(max(enough - ahead, 0.0), 1.0)
+    claim = Claim(size, wanted, enough, outlook.level, list(view.ready), words, may_give, excess)
     # Recorded without the bounds, or the last worker of an idle service would be held once more.
     return claim, replace(pool, history=outlook.history, needed=(*needed, (now, math.ceil(ahead))))
 

@@ -1,6 +1,6 @@
 """How high demand may be by the time that a pod asked for now is ready.
 
-The forecast is the recent level, plus the trend where there clearly is one. The margin above it is learned:
+The forecast is the recent level, plus a clear trend or the rest of a surge. The margin above it is learned:
 it is what earlier forecasts fell short by. Every span of time is a multiple of the pod's start time.
 """
 
@@ -9,11 +9,14 @@ from dataclasses import dataclass
 import numpy as np
 
 POINTS_PER_START = 12
-REMEMBERED_STARTS = 15
+REMEMBERED_STARTS = 30
 COVERED = 0.98  # the share of earlier forecasts that the margin would have been enough for
 LEAST_MARGIN = 1.05
-FIRST_MARGIN = 1.45  # the least while there is no history
+FIRST_MARGIN = 1.6  # the least while there is no history
+WARY_STARTS = 10  # in which that falls to LEAST_MARGIN
 JUMP = 1.0  # times the usual change from one sample to the next
+SURGE = 2.0  # times that, a jump is taken to be only half over
+MOST_RISE = 0.5  # of the level, within one start. Queues that fill up look like a far steeper trend
 PEAK = 0.9  # the quantile of past demand that counts as its peak
 CLEAR_TREND = 1.0  # standard errors that are taken off a trend
 
@@ -34,11 +37,16 @@ def look_ahead(history: tuple[Point, ...], demand: float, now: float, start: flo
     ages, demands = now - points[:, 0], points[:, 1]
 
     level = float(demands[ages < start / 3].mean())
+    surge = 0.0
     if len(demands) > POINTS_PER_START:  # a jump that stands out from the noise counts at once
         noise = float(np.abs(np.diff(demands[-4 * POINTS_PER_START :])).mean())
         level = max(level, demand - JUMP * noise)
+        before = demands[(ages >= start / 6) & (ages < start / 2)]
+        if len(before):
+            surge = demand - float(before.mean()) - SURGE * noise
     recent = ages < 2 * start
-    forecast = level + _trend(-ages[recent], demands[recent]) * start * 7 / 6  # the level is start / 6 old
+    rise = _trend(-ages[recent], demands[recent]) * start * 7 / 6  # the level is start / 6 old
+    forecast = level + min(max(rise, surge), MOST_RISE * level)
     points[-1, 2] = forecast
 
     # Each demand against the forecast made one start earlier. Below one worker, ratios mean little.
@@ -51,7 +59,7 @@ def look_ahead(history: tuple[Point, ...], demand: float, now: float, start: flo
         peak = np.sort(demands)[round(PEAK * (len(demands) - 1))]
         margin = float(min(ratios[int(COVERED * (len(ratios) - 1))], peak / max(forecast, 1e-9)))
     # A short history says little about what may come, so the least margin starts higher.
-    unknown = 1 - float(ages[0]) / (REMEMBERED_STARTS * start)
+    unknown = max(1 - float(ages[0]) / (WARY_STARTS * start), 0.0)
     margin = max(margin, LEAST_MARGIN + (FIRST_MARGIN - LEAST_MARGIN) * unknown)
 
     crowded = len(points) > 1 and ages[-2] < 0.9 * start / POINTS_PER_START

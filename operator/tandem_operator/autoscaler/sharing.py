@@ -25,6 +25,7 @@ class Claim:
     ready: list[str]  # the cheapest to drain first
     words: str
     may_give: bool = False
+    excess: float = 0.0  # the part of a worker that it has only because workers come whole
 
 
 def fit_budget(goal: Goal, claims: Mapping[PoolName, Claim]) -> None:
