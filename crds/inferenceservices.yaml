@@ -169,6 +169,10 @@ spec:
                     - triton
                     - torch
                     type: string
+                  trustRemoteCode:
+                    description: 'Run the Python code in a checkpoint whose architecture is known in no other way.
+                      Default: `false`.'
+                    type: boolean
                   kernelCache:
                     type: string
                     description: 'Folder of compiled kernels, as `tandem warmup` fills it. Default: ~/.cache/tandem.'
@@ -239,7 +243,8 @@ spec:
                     minimum: 1
                     type: integer
                   workerWaitSeconds:
-                    description: 'How long a request waits for a ready worker before it gets 503. Default: `60`.'
+                    description: 'How long a request waits for a ready worker before it gets 503. In a cluster,
+                      where a pod may have to start first, it is 900 unless given. Default: `60`.'
                     maximum: 86400
                     minimum: 0
                     type: integer
@@ -416,6 +421,10 @@ spec:
                         - triton
                         - torch
                         type: string
+                      trustRemoteCode:
+                        description: 'Run the Python code in a checkpoint whose architecture is known in no other
+                          way. Default: `false`.'
+                        type: boolean
                       kernelCache:
                         type: string
                         description: 'Folder of compiled kernels, as `tandem warmup` fills it. Default: ~/.cache/tandem.'
@@ -583,6 +592,10 @@ spec:
                         - triton
                         - torch
                         type: string
+                      trustRemoteCode:
+                        description: 'Run the Python code in a checkpoint whose architecture is known in no other
+                          way. Default: `false`.'
+                        type: boolean
                       kernelCache:
                         type: string
                         description: 'Folder of compiled kernels, as `tandem warmup` fills it. Default: ~/.cache/tandem.'
@@ -750,6 +763,10 @@ spec:
                         - triton
                         - torch
                         type: string
+                      trustRemoteCode:
+                        description: 'Run the Python code in a checkpoint whose architecture is known in no other
+                          way. Default: `false`.'
+                        type: boolean
                       kernelCache:
                         type: string
                         description: 'Folder of compiled kernels, as `tandem warmup` fills it. Default: ~/.cache/tandem.'

@@ -45,7 +45,11 @@ class RouterSettings(Settings):
         description="Most requests with no first token yet, for each ready worker. Any more get 429.",
     )
     worker_wait_seconds: int = Field(
-        60, ge=0, le=86_400, description="How long a request waits for a ready worker before it gets 503."
+        60,
+        ge=0,
+        le=86_400,
+        description="How long a request waits for a ready worker before it gets 503. In a cluster, where a pod "
+        "may have to start first, it is 900 unless given.",
     )
     media_networks: str | None = Field(
         None,
