@@ -44,9 +44,12 @@ RUN useradd --uid 65532 --user-group --create-home tandem && install -d -m 777 /
 RUN python3 -m venv /opt/tandem/venv
 ENV PATH=/opt/tandem/venv/bin:$PATH
 # This torch is built for CUDA 13, as the base image and Mooncake's wheel are.
-RUN pip install --no-cache-dir "torch==2.11.*"
+# DeepEP takes TORCH=2.13 and EXTRAS=gpu,deepep.
+ARG TORCH=2.11
+ARG EXTRAS=gpu
+RUN pip install --no-cache-dir "torch==${TORCH}.*"
 RUN --mount=from=wheel,source=/wheel,target=/wheel \
-    pip install --no-cache-dir "$(echo /wheel/*.whl)[gpu]"
+    pip install --no-cache-dir "$(echo /wheel/*.whl)[${EXTRAS}]"
 USER 65532:65532
 ARG CUDA_ARCH=9.0a
 # The umask keeps the cache writable for a pod that runs as another user.
