@@ -79,6 +79,9 @@ class EngineSettings(Settings):
     attention: Literal["auto", "flashinfer", "triton", "torch"] = Field(
         "auto", description="Attention backend. `auto` is the first of these that works on the device."
     )
+    trust_remote_code: bool = Field(
+        False, description="Run the Python code in a checkpoint whose architecture is known in no other way."
+    )
     kernel_cache: str | None = Field(
         None, description="Folder of compiled kernels, as `tandem warmup` fills it. Default: ~/.cache/tandem."
     )

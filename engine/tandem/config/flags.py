@@ -1,7 +1,7 @@
 """Command-line flags, generated from a settings model and read back into one."""
 
 import argparse
-from typing import Literal, TypeVar, get_args, get_origin
+from typing import Any, Literal, TypeVar, get_args, get_origin
 
 from pydantic import ValidationError
 
@@ -23,9 +23,8 @@ def add_flags(parser: argparse.ArgumentParser, model: type[Settings], title: str
         if not field.is_required() and field.default is not None:
             text += f" Default: {field.default}."
         choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else None
-        group.add_argument(
-            flag(name), choices=choices, default=argparse.SUPPRESS, help=text.replace("%", "%%")
-        )
+        takes: dict[str, Any] = {"action": "store_true"} if field.default is False else {"choices": choices}
+        group.add_argument(flag(name), default=argparse.SUPPRESS, help=text.replace("%", "%%"), **takes)
 
 
 def from_flags(model: type[S], args: argparse.Namespace, base: S | None = None) -> S:
@@ -41,4 +40,4 @@ def from_flags(model: type[S], args: argparse.Namespace, base: S | None = None) 
 def to_flags(settings: Settings) -> list[str]:
     """The flags that give `settings` again. Each is one word, so a value is never taken for a flag."""
     values = settings.model_dump(exclude_defaults=True, exclude_none=True)
-    return [f"{flag(name)}={value}" for name, value in values.items()]
+    return [flag(name) if value is True else f"{flag(name)}={value}" for name, value in values.items()]

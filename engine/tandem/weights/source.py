@@ -6,7 +6,7 @@ from typing import Any
 
 from tandem.config.errors import SetupError
 
-TEXT_FILES = ["*.json", "*.jinja", "*.model", "*.tiktoken", "merges.txt", "vocab.txt"]
+TEXT_FILES = ["*.json", "*.jinja", "*.model", "*.tiktoken", "*.py", "merges.txt", "vocab.txt"]
 WEIGHT_FILES = ["model*.safetensors"]
 # Copies for other runtimes, which some repositories keep in subfolders.
 OTHER_FILES = ["onnx/*", "original/*", "openvino/*", "coreml/*", "runs/*"]
