@@ -37,11 +37,10 @@ class Tile(NamedTuple):
 # By the most pairs that an expert gets on average: the tiles of the up and of the down product. A tile has
 # room for a busy expert's pairs too, as a second one would read the weights again.
 TILES = [
-    (1, Tile(16, 64, 256, 4, 3), Tile(16, 64, 128, 4, 4)),
-    (6, Tile(16, 64, 128, 4, 4), Tile(16, 64, 128, 4, 3)),
-    (18, Tile(32, 64, 128, 4, 4), Tile(32, 64, 128, 4, 3)),
+    (6, Tile(16, 64, 128, 4, 3), Tile(16, 64, 128, 4, 3)),
+    (18, Tile(32, 64, 128, 4, 3), Tile(32, 64, 128, 4, 3)),
     (44, Tile(64, 128, 64, 4, 4), Tile(64, 128, 64, 4, 3)),
-    (160, Tile(128, 128, 64, 8, 3), Tile(128, 128, 64, 8, 3)),
+    (160, Tile(128, 128, 64, 8, 3), Tile(128, 128, 64, 4, 3)),
     (1 << 30, Tile(128, 256, 64, 8, 4), Tile(128, 256, 64, 8, 4)),
 ]
 SMALL_TILE = Tile(16, 64, 32, 4, 2)  # for fp32, and GPUs with little shared memory
@@ -140,11 +139,10 @@ def add_token(residual: Tensor, x: Tensor, routes: Routes, up: Grouped, down: Gr
         x, up.weight, up.bias, routes.ids, inside, hidden, inner, up.gated, block, power_of_two(hidden),
         num_warps=8, **options,
     )  # fmt: skip
-    span = power_of_two(width * inner)
-    block = max(1, VECTOR_WEIGHTS // span)
+    block = max(1, VECTOR_WEIGHTS // power_of_two(width) // power_of_two(inner))
     _down_vector[(cdiv(hidden, block),)](
-        inside, down.weight, down.bias, *routes, residual, hidden, inner, width, block, span,
-        num_warps=8 if span <= 2 * VECTOR_WEIGHTS else 16, **options,
+        inside, down.weight, down.bias, *routes, residual, hidden, inner, width, block, power_of_two(inner),
+        num_warps=8, **options,
     )  # fmt: skip
 
 
@@ -311,23 +309,27 @@ def _down_vector(
     BLOCK_IN: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """The chosen experts' matrices are read as one, side by side."""
+    """A program has a few outputs of all the chosen experts, and loads their weights before it waits."""
     let_next_start(OVERLAP)
     output = tl.program_id(0) * BLOCK_OUT + tl.arange(0, BLOCK_OUT)
-    flat = tl.arange(0, BLOCK_IN)[None, :]
-    place, column = flat // INNER, flat % INNER
-    expert = tl.load(ids_ptr + place, place < WIDTH, other=-1)
-    row = expert.to(tl.int64) * HIDDEN + tl.minimum(output, HIDDEN - 1)[:, None]
-    weight = tl.load(weight_ptr + row * INNER + column, expert >= 0, other=0.0, eviction_policy="evict_first")
-    shares = tl.load(shares_ptr + place, expert >= 0, other=0.0)
+    row = tl.minimum(output, HIDDEN - 1)
+    column = tl.broadcast_to(tl.arange(0, BLOCK_IN)[None, :], (BLOCK_OUT, BLOCK_IN))
+    total = tl.zeros((BLOCK_OUT,), tl.float32)
+    loaded = ()  # type: tuple[tl.tensor, ...]
+    for place in tl.static_range(WIDTH):
+        rows = tl.maximum(tl.load(ids_ptr + place), 0).to(tl.int64) * HIDDEN + row
+        share = tl.load(shares_ptr + place)
+        at = weight_ptr + rows[:, None] * INNER + column
+        loaded += (tl.load(at, column < INNER, other=0.0, eviction_policy="evict_first"), share)
+        if bias_ptr is not None:
+            total += tl.load(bias_ptr + rows).to(tl.float32) * share
 
     wait_for_inputs(OVERLAP)
-    x = tl.load(x_ptr + flat, expert >= 0, other=0.0).to(tl.float32) * shares
-    total = tl.load(residual_ptr + output, output < HIDDEN).to(tl.float32)
-    total += tl.sum(weight.to(tl.float32) * x, 1)
-    if bias_ptr is not None:
-        for turn in tl.static_range(WIDTH):
-            one = tl.load(ids_ptr + turn)
-            bias = tl.load(bias_ptr + tl.maximum(one, 0) * HIDDEN + output, output < HIDDEN, other=0.0)
-            total += bias.to(tl.float32) * tl.load(shares_ptr + turn, one >= 0, other=0.0)
-    tl.store(residual_ptr + output, total, output < HIDDEN)
+    total += tl.load(residual_ptr + output, output < HIDDEN).to(tl.float32)
+    terms = tl.zeros((BLOCK_OUT, BLOCK_IN), tl.float32)
+    for place in tl.static_range(WIDTH):
+        x = tl.load(x_ptr + place * INNER + column, column < INNER, other=0.0).to(tl.float32)
+        terms += loaded[2 * place].to(tl.float32) * x * loaded[2 * place + 1]
+    # Padding has read the first expert, with a token that may hold anything.
+    if tl.load(ids_ptr) >= 0:
+        tl.store(residual_ptr + output, total + tl.sum(terms, 1), output < HIDDEN)

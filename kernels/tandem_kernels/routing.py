@@ -12,10 +12,8 @@ import triton.language as tl
 from torch import Tensor
 
 from tandem_kernels.launch import cdiv, let_next_start, overlap, power_of_two, wait_for_inputs
-from tandem_kernels.norm import Norm, rms_norm, rms_norm_reference
-
-FEW_TOKENS = 8  # up to here, one kernel does the norm and the router's product
-FEW_WEIGHTS = 8192  # that one of its programs holds
+from tandem_kernels.norm import Norm, rms_norm_reference
+from tandem_kernels.router_logits import router_logits
 
 
 class Rule(NamedTuple):
@@ -113,36 +111,21 @@ def route(
     x: Tensor, router: Router, file: bool, slots: Tensor | None = None, load: Tensor | None = None
 ) -> Routed:
     """See `route_reference`. All tensors are contiguous."""
-    (tokens, hidden), (norm, weight, bias, rule, tickets) = x.shape, router
-    count, width, options = len(weight), rule.chosen + rule.shared, overlap(x.device)
-    logits = torch.empty(tokens, count, dtype=torch.float32, device=x.device)
-    routes = Routes(logits.new_empty(tokens, width, dtype=torch.int32), logits.new_empty(tokens, width))
+    norm, weight, bias, rule, tickets = router
+    tokens, count, width = x.shape[0], weight.shape[0], rule.chosen + rule.shared
+    routes = Routes(*(x.new_empty(tokens, width, dtype=dtype) for dtype in (torch.int32, torch.float32)))
     pairs = None
     if file:
-        lists = [routes.ids.new_empty(count + rule.shared, tokens) for _ in range(2)]
-        pairs = Pairs(lists[0], lists[1], routes.ids.new_empty(len(lists[0])), *[tokens * width] * 2)
+        new, lists = routes.ids.new_empty, count + rule.shared
+        pairs = Pairs(new(lists, tokens), new(lists, tokens), new(lists), tokens * width, tokens * width)
     sources, targets, lengths = pairs[:3] if pairs else (None, None, None)
 
-    # The logits' kernel also zeroes the lengths: a fill between two kernels would keep them from overlapping.
-    if tokens <= FEW_TOKENS:
-        normed, block = torch.empty_like(x), max(1, FEW_WEIGHTS // power_of_two(hidden))
-        _few_logits[(cdiv(count, block), tokens)](
-            x, norm.weight, weight, bias, normed, logits, lengths, norm.eps, norm.offset, count, rule.shared,
-            hidden, block, power_of_two(hidden), num_warps=8, **options,
-        )  # fmt: skip
-    else:
-        normed = rms_norm(x, norm)
-        tile = (16, 16, 512 // x.element_size()) if tokens <= 1024 else (64, 64, 128 // x.element_size())
-        _many_logits[(cdiv(tokens, tile[0]) * cdiv(count, tile[1]),)](
-            normed, weight, bias, logits, lengths, tokens, count, rule.shared, hidden, *tile,
-            num_stages=4, **options,
-        )  # fmt: skip
+    normed, logits = router_logits(x, norm, weight, bias, lengths)
     _choose[(tokens,)](
         logits, rule.correction, slots, tickets, *routes, sources, targets, lengths, load, rule.scale, count,
-        1 if tickets is None else tickets.shape[1],
-        rule.chosen, rule.shared, rule.renormalise, rule.sigmoid, _by_logits(rule), rule.groups,
-        rule.kept_groups, rule.group_best, power_of_two(rule.groups), power_of_two(count // rule.groups),
-        power_of_two(width), num_warps=1, **options,
+        1 if tickets is None else tickets.shape[1], rule.chosen, rule.shared, rule.renormalise, rule.sigmoid,
+        _by_logits(rule), rule.groups, rule.kept_groups, rule.group_best, power_of_two(rule.groups),
+        power_of_two(count // rule.groups), power_of_two(width), num_warps=1, **overlap(x.device),
     )  # fmt: skip
     return Routed(normed, routes, pairs)
 
@@ -174,102 +157,6 @@ def file_pairs(ids: Tensor, first: int, count: int, rows: int, usual: int) -> tu
         ids, spots, sources, targets, lengths, tokens, first, count, width, 256
     )
     return Pairs(sources, targets, lengths[:count], rows, usual), spots
-
-
-@triton.jit
-def _store_logits(
-    logits: tl.tensor,
-    bias_ptr: tl.tensor,
-    logits_ptr: tl.tensor,
-    lengths_ptr: tl.tensor,
-    token: tl.tensor,
-    expert: tl.tensor,
-    tokens: tl.tensor,
-    leads: tl.tensor,
-    COUNT: tl.constexpr,
-    SHARED: tl.constexpr,
-) -> None:
-    """logits: [tokens, experts]. The program that `leads` zeroes the lengths."""
-    if bias_ptr is not None:
-        logits += tl.load(bias_ptr + expert, expert < COUNT, other=0.0).to(tl.float32)
-    tl.store(logits_ptr + token * COUNT + expert, logits, (token < tokens) & (expert < COUNT))
-    if lengths_ptr is not None:
-        for first in range(0, tl.where(leads, COUNT + SHARED, 0), 256):
-            each = first + tl.arange(0, 256)
-            tl.store(lengths_ptr + each, 0, each < COUNT + SHARED)
-
-
-@triton.jit
-def _few_logits(
-    x_ptr: tl.tensor,
-    norm_ptr: tl.tensor,
-    weight_ptr: tl.tensor,
-    bias_ptr: tl.tensor,
-    normed_ptr: tl.tensor,
-    logits_ptr: tl.tensor,
-    lengths_ptr: tl.tensor,
-    eps: tl.tensor,
-    NORM_OFFSET: tl.constexpr,
-    COUNT: tl.constexpr,
-    SHARED: tl.constexpr,
-    HIDDEN: tl.constexpr,
-    BLOCK_OUT: tl.constexpr,
-    BLOCK_IN: tl.constexpr,
-    OVERLAP: tl.constexpr,
-) -> None:
-    let_next_start(OVERLAP)
-    expert, token = tl.program_id(0) * BLOCK_OUT + tl.arange(0, BLOCK_OUT), tl.program_id(1)
-    column = tl.arange(0, BLOCK_IN)[None, :]
-    inside = column < HIDDEN
-    weight = tl.load(weight_ptr + tl.minimum(expert, COUNT - 1)[:, None] * HIDDEN + column, inside, other=0.0)
-    norm = tl.load(norm_ptr + column, inside, other=0.0).to(tl.float32) + NORM_OFFSET
-
-    wait_for_inputs(OVERLAP)
-    x = tl.load(x_ptr + token * HIDDEN + column, inside, other=0.0).to(tl.float32)
-    # Rounded as the many tokens' kernel reads it, so that a token's experts do not depend on its company.
-    normed = (x * tl.rsqrt(tl.sum(x * x) / HIDDEN + eps) * norm).to(normed_ptr.dtype.element_ty)
-    if tl.program_id(0) == 0:
-        tl.store(normed_ptr + token * HIDDEN + column, normed, inside)
-    logits = tl.sum(weight.to(tl.float32) * normed.to(tl.float32), 1)[None, :]
-    leads, row = tl.program_id(0) + token == 0, token + tl.zeros((1, 1), tl.int32)
-    _store_logits(
-        logits, bias_ptr, logits_ptr, lengths_ptr, row, expert[None, :], token + 1, leads, COUNT, SHARED
-    )
-
-
-@triton.jit(do_not_specialize=["tokens"])
-def _many_logits(
-    x_ptr: tl.tensor,
-    weight_ptr: tl.tensor,
-    bias_ptr: tl.tensor,
-    logits_ptr: tl.tensor,
-    lengths_ptr: tl.tensor,
-    tokens: tl.tensor,
-    COUNT: tl.constexpr,
-    SHARED: tl.constexpr,
-    HIDDEN: tl.constexpr,
-    BLOCK_TOKENS: tl.constexpr,
-    BLOCK_OUT: tl.constexpr,
-    BLOCK_IN: tl.constexpr,
-    OVERLAP: tl.constexpr,
-) -> None:
-    let_next_start(OVERLAP)
-    across = (COUNT + BLOCK_OUT - 1) // BLOCK_OUT
-    token = tl.program_id(0) // across * BLOCK_TOKENS + tl.arange(0, BLOCK_TOKENS)[:, None]
-    expert = tl.program_id(0) % across * BLOCK_OUT + tl.arange(0, BLOCK_OUT)
-    x_rows = x_ptr + tl.minimum(token, tokens - 1).to(tl.int64) * HIDDEN
-    weight_rows = weight_ptr + tl.minimum(expert, COUNT - 1)[:, None] * HIDDEN
-    wait_for_inputs(OVERLAP)
-    acc = tl.zeros((BLOCK_TOKENS, BLOCK_OUT), tl.float32)
-    for block in range(0, HIDDEN, BLOCK_IN):
-        column = block + tl.arange(0, BLOCK_IN)[None, :]
-        x = tl.load(x_rows + column, column < HIDDEN, other=0.0)
-        weight = tl.load(weight_rows + column, column < HIDDEN, other=0.0)
-        acc = tl.dot(x, tl.trans(weight), acc, input_precision="ieee")
-    leads = tl.program_id(0) == 0
-    _store_logits(
-        acc, bias_ptr, logits_ptr, lengths_ptr, token, expert[None, :], tokens, leads, COUNT, SHARED
-    )
 
 
 @triton.jit

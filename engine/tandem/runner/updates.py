@@ -54,7 +54,7 @@ class Update:
             raise SetupError("the update holds none of the model's weights")
         wanted = tensors if path is None else targets
         shapes = {name: torch.empty(targets[name].shape, device="meta") for name in wanted}
-        checkpoint.fill(shapes, tensors, lambda _: None)  # makes every check, and copies nothing
+        checkpoint.fill(shapes, tensors, lambda _: None, self._readers(stored))  # checks, and copies nothing
         # Unlike a checkpoint's first digest, this one covers every byte: an update may change only a few.
         digest = _digest(tensors, "" if len(tensors) == len(targets) else residence.digest)
         self.staged = Stored(tensors, digest, stored.sharded)
@@ -65,13 +65,18 @@ class Update:
         residence = self._residence
         residence.synchronize()
         weights = residence.weights()
-        self.staged.copy_to({n: weights[n] for n in weights if n in self.staged.tensors}, lambda _: None)
+        changed = {name: weights[name] for name in weights if name in self.staged.tensors}
+        self.staged.copy_to(changed, lambda _: None, self._readers(self.staged))
         residence.digest = self.staged.digest
 
     def close(self) -> None:
         if self._file:
             self._file.close()
         self._file = self.staged = None
+
+    def _readers(self, stored: Stored) -> Mapping[str, checkpoint.Read] | None:
+        """A sharded checkpoint's tensors have their targets' shapes already."""
+        return None if stored.sharded else self._residence.parts.readers
 
     def _received(self) -> Stored:
         if self._file is None:

@@ -82,7 +82,10 @@ def _give(layout: Layout, load: Sequence[int]) -> list[dict[int, int]]:
     while takers := [rank for rank in ranks if len(given[rank]) < len(layout.spare_slots(rank))]:
         giver, taker = max(ranks, key=loads.__getitem__), min(takers, key=loads.__getitem__)
         gap = loads[giver] - loads[taker]
-        wanted = min(loads[giver] - mean, mean - loads[taker]) if loads[taker] < mean else gap / 2
+        wanted = mean - loads[taker] if loads[taker] < mean else gap / 2
+        # A taker's last slot is its last chance to fill up. A giver that has slots can take load back.
+        if len(given[taker]) + 1 < len(layout.spare_slots(taker)) or giver not in takers:
+            wanted = min(wanted, loads[giver] - mean)
         for expert in sorted(layout.home(giver), key=lambda expert: -load[expert] * left[expert]):
             ticket = load[expert] / TICKETS
             tickets = min(left[expert], round(wanted / ticket)) if ticket else 0

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import torch
 from prometheus_client.core import CounterMetricFamily, Metric
 
+from tandem.layers.experts import Mixture
 from tandem.layers.parts import Parts
 from tandem.parallel.experts import deepep
 from tandem.parallel.experts.dispatch import AllToAll, Dispatch
@@ -63,6 +64,7 @@ def _dispatch(parts: Parts) -> Dispatch:
     group, mixture = parts.ranks.experts, parts.mixtures[0]
     slots, hidden = mixture.layout.slots, mixture.shares.hidden
     if parts.device.type == "cuda":
+        _compile_products(parts, mixture)
         obstacle = deepep.obstacle(group, parts.device, hidden, mixture.router.rule.chosen, parts.dtype)
         if obstacle is None:
             log.info("DeepEP dispatches tokens to experts")
@@ -70,3 +72,13 @@ def _dispatch(parts: Parts) -> Dispatch:
             return deepep.DeepEP(buffer, group, slots, parts.device, parts.kernels)
         log.warning("plain all-to-all serves in place of DeepEP, as %s", obstacle)
     return AllToAll(group, slots, parts.kernels)
+
+
+def _compile_products(parts: Parts, mixture: Mixture) -> None:
+    """Tiles follow the number of pairs that arrive, and warming up meets only a few numbers."""
+    experts, slots = mixture.experts, mixture.layout.slots
+    x = parts.empty(1, mixture.shares.hidden).zero_()
+    values, scales = experts.to_fp8(x) if experts.to_fp8 else (x, None)
+    nowhere = torch.full((1, 1), -1, dtype=torch.int32, device=parts.device)
+    for doubling in range(11):
+        experts(values, parts.kernels.file_pairs(nowhere, 0, slots, 16, slots << doubling)[0], scales)
