@@ -68,7 +68,7 @@ class Parts:
         widest = [outputs * 3 // 2 for outputs, _ in shapes]
         widest += [mixture.token_values for mixture in self.mixtures]
         widest += [attention.token_values for attention in self.attentions]
-        return max(widest) + 4 * shapes[0][1]
+        return max(widest) + 4 * (shapes[0][1] if shapes else 0)
 
     def empty(self, *shape: int) -> Tensor:
         return torch.empty(shape, dtype=self.dtype, device=self.device)
