@@ -1,0 +1,1 @@
+"""Products with quantised weights. Every checkpoint's format is held as one `packed.Packed` layout."""
