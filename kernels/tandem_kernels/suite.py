@@ -6,6 +6,8 @@ from typing import NamedTuple
 from torch import Tensor
 
 from tandem_kernels import experts, latent_store, masks, matmul, norm, rope, routing, rows, sampling
+from tandem_kernels.quantized import experts as packed_experts
+from tandem_kernels.quantized import matmul as packed_matmul
 
 
 class Suite(NamedTuple):
@@ -16,6 +18,9 @@ class Suite(NamedTuple):
     grouped: Callable[..., Tensor]
     combine: Callable[..., None]
     add_token: Callable[..., None]
+    packed_matmul: Callable[..., Tensor]
+    packed_grouped: Callable[..., Tensor]
+    packed_add_token: Callable[..., None]
     rope_and_store: Callable[..., None]
     store_latent: Callable[..., None]
     write_runs: Callable[..., None]
@@ -32,6 +37,9 @@ TRITON = Suite(
     experts.grouped,
     experts.combine,
     experts.add_token,
+    packed_matmul.packed_matmul,
+    packed_experts.packed_grouped,
+    packed_experts.packed_add_token,
     rope.rope_and_store,
     latent_store.store_latent,
     rows.write_runs,
@@ -47,6 +55,9 @@ TORCH = Suite(
     experts.grouped_reference,
     experts.combine_reference,
     experts.add_token_reference,
+    packed_matmul.packed_matmul_reference,
+    packed_experts.packed_grouped_reference,
+    packed_experts.packed_add_token_reference,
     rope.rope_and_store_reference,
     latent_store.store_latent_reference,
     rows.write_runs_reference,
