@@ -58,19 +58,18 @@ def tune(sizes: dict[Linear, list[int]], file: Path) -> Timings:
 def _kind(linear: Linear) -> str:
     weight, bias, norm, gated = linear.product
     extras = {"bias": bias is not None, "norm": norm is not None, "gate": gated}
-    return " ".join([f"{weight.shape[0]}x{weight.shape[1]}", str(weight.dtype), *filter(extras.get, extras)])
+    return " ".join([f"{weight.shape[0]}x{weight.shape[1]}", linear.storage, *filter(extras.get, extras)])
 
 
 def _chains(alike: list[Linear], tokens: int) -> dict[Method, list[Callable[[], object]]]:
-    weight = alike[0].product.weight
-    x = torch.randn(tokens, weight.shape[1], dtype=weight.dtype, device=weight.device)
+    x = alike[0].random_input(tokens)
     # A product either reads the residual stream, by a norm, or adds to it.
     adds = alike[0].product.norm is None and not alike[0].product.gated
-    residual = x.new_zeros(tokens, weight.shape[0]) if adds else None
-    layers = alike[: LAUNCHES if tokens > 256 or weight.nbytes > 1 << 25 else None]
+    residual = x.new_zeros(tokens, alike[0].product.weight.shape[0]) if adds else None
+    layers = alike[: LAUNCHES if tokens > 256 or alike[0].weight_bytes > 1 << 25 else None]
     return {
-        method: [partial(matmul.matmul, x, linear.product, method, residual, adds) for linear in layers]
-        for method in matmul_choice.candidates(alike[0].product, tokens)
+        method: [partial(linear.multiply_by, method, x, residual, adds) for linear in layers]
+        for method in alike[0].candidates(tokens)
     }
 
 
