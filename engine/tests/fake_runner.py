@@ -57,6 +57,9 @@ class FakeRunner:
 
         return torch.from_numpy(self.memory.view(np.uint8))
 
+    def idle(self):
+        return False
+
     def launch(self, step):
         capacity = self.capacity
         assert len(self.pending) < 2

@@ -31,6 +31,11 @@ class Sharding(NamedTuple):
                 f"experts are spread over all the ranks of a stage, and tp {tp} x dp {dp} makes {tp * dp}, "
                 f"not {ep}: set `engine.ep` (--ep) to {tp * dp}, or raise `engine.dp` or `engine.tp`"
             )
+        if settings.redundant_experts and ep == 1:
+            raise SetupError(
+                "redundant experts need expert parallelism: set `engine.ep` (--ep), "
+                "or leave `engine.redundantExperts` (--redundant-experts) out"
+            )
         return cls(tp, settings.pp, dp, ep)
 
     @property

@@ -30,6 +30,8 @@ class Ends(NamedTuple):
 
 
 class Decoder:
+    splits = True  # over ranks, by tensor, pipeline or experts
+
     def __init__(self, config: Any, parts: Parts, layer: Callable[[int], Layer], ends: Ends) -> None:
         self.vocab_size: int = config.vocab_size
         self.width: int = config.hidden_size

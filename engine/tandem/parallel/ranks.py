@@ -1,6 +1,7 @@
 """A rank's place among the others, and the collectives that layers need. They run on the current stream."""
 
 from collections.abc import Iterable, Sequence
+from datetime import timedelta
 from typing import NamedTuple
 
 import torch
@@ -68,22 +69,23 @@ class Ranks(NamedTuple):
     def leads(self) -> bool:
         return self.rank == self.sharding.leader(self.place.replica)
 
-    def least(self, value: int) -> int:
-        """The smallest of all ranks' values. Every rank has to ask."""
+    def each(self, value: int) -> list[int]:
+        """The value of each rank of the worker. Every rank has to ask."""
         if self.sharding.ranks == 1:
-            return value
-        dist.all_reduce(smallest := torch.tensor(value), dist.ReduceOp.MIN)
-        return int(smallest)
+            return [value]
+        return Group(tuple(range(self.sharding.ranks))).gather(torch.tensor([value]))[:, 0].tolist()
 
 
-def make_ranks(sharding: Sharding, rank: int, backend: str | None = None) -> Ranks:
+def make_ranks(
+    sharding: Sharding, rank: int, backend: str | None = None, timeout: timedelta | None = None
+) -> Ranks:
     """With a `backend`, every rank calls it, once torch.distributed has started. Without, none can talk."""
     tp, pp, dp, ep = sharding
 
     def own(groups: Iterable[Sequence[int]]) -> Group:
         found = Group((rank,))
         for members in groups:
-            made = dist.new_group(members, backend=backend) if backend and len(members) > 1 else None
+            made = dist.new_group(members, timeout, backend) if backend and len(members) > 1 else None
             if rank in members:
                 found = Group(tuple(members), members.index(rank), made)
         return found

@@ -39,6 +39,7 @@ class Capacity(Struct, frozen=True):
     tile_tokens: int = 1  # a step of a multiple of this many tokens wastes no arithmetic
     abilities: Abilities = Abilities()
     origin: str = ""  # names the weights that it started with
+    stages: int = 1  # of its pipeline
     updated_at: int = 0  # orders weight updates; 0 while it has those
     updated_from: tuple[str, str] | None = None  # the last update's folder and digest, if it came from one
 

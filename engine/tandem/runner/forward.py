@@ -75,8 +75,10 @@ class Forward:
     ) -> None:
         """Call it after a step has run, with an empty plan and inputs that are all padding."""
         rows = len(self._state.last)
-        self._token_sizes, self._entry_sizes = sizes_up_to(step_tokens), sizes_up_to(min(rows, step_tokens))
-        self._logits = self._head(self._entry_sizes[-1])
+        self._token_sizes = sizes_up_to(step_tokens)
+        if self._kept:  # a stage before the last has no head
+            self._entry_sizes = sizes_up_to(min(rows, step_tokens))
+            self._logits = self._head(self._entry_sizes[-1])
         pool = torch.cuda.graph_pool_handle()
 
         def captured(run: Callable[..., object], *arguments: object) -> torch.cuda.CUDAGraph:

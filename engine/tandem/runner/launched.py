@@ -1,4 +1,4 @@
-"""A step on its way. Read it before the second step after it is launched."""
+"""A step on its way. Read it before the runner has launched one more than it has stages."""
 
 from collections.abc import Callable, Iterable, Sequence
 

@@ -4,15 +4,17 @@ import logging
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
 import triton
 from llguidance import LLTokenizer
+from msgspec.structs import replace
 
 from tandem.config.engine import EngineSettings
 from tandem.config.errors import SetupError
+from tandem.config.sharding import Sharding
 from tandem.layers.backends.choose import choose_backend
 from tandem.layers.formats import choose_format
 from tandem.layers.parts import Parts
@@ -21,12 +23,17 @@ from tandem.models.base import Model
 from tandem.models.bert import Bert
 from tandem.models.pooled import Pooled, PooledMaker, Pooler
 from tandem.models.registry import Make, read_config
+from tandem.parallel.crew import Crew
+from tandem.parallel.join import join
+from tandem.parallel.ranks import Ranks
 from tandem.protocol.options import Abilities
 from tandem.protocol.status import Capacity
 from tandem.runner import memory, tuning
+from tandem.runner.cuts import measure_rank
 from tandem.runner.forward import Forward, sizes_up_to
 from tandem.runner.kernel_cache import use_kernel_cache
 from tandem.runner.pooling import PoolingRunner, decoder_trunk, encoder_trunk
+from tandem.runner.replica import follow, lead
 from tandem.runner.residence import Origin, Residence, open_checkpoint
 from tandem.runner.runner import BaseRunner, Planner, Runner
 from tandem.runner.stages.base import Stage
@@ -44,6 +51,7 @@ from tandem_kernels.suite import TORCH, TRITON, Suite
 
 log = logging.getLogger(__name__)
 Progress = Callable[[str], None]
+MakePipeline = Callable[[Model], Pipeline]
 PAGE_SIZE = {"cuda": 64, "cpu": 16}
 TILE_TOKENS = {"cuda": 256, "cpu": 1}
 STEP_TOKENS = {"cuda": 8192, "cpu": 512}
@@ -55,7 +63,16 @@ class Loaded(NamedTuple):
     parts: Parts
     context: int
     origin: Origin
-    vocabulary: "Future[LLTokenizer] | None"  # for grammars, if the model generates
+    vocabulary: "Future[LLTokenizer] | None"  # for grammars, if the rank samples
+    whole: Parts  # the measures of the model on one rank
+
+
+class Layout(NamedTuple):
+    """What a rank has on its device."""
+
+    planner: Planner
+    residence: Residence
+    capacity: Capacity
 
 
 def load_runner(model: str, settings: EngineSettings, progress: Progress) -> BaseRunner:
@@ -63,7 +80,24 @@ def load_runner(model: str, settings: EngineSettings, progress: Progress) -> Bas
     return make_runner(load_model(model, settings, progress), settings, progress)
 
 
-def load_model(name: str, settings: EngineSettings, progress: Progress) -> Loaded:
+def load_rank(model: str, settings: EngineSettings, progress: Progress, crew: Crew, host: str) -> BaseRunner:
+    """The same for each rank of a worker, with rank 0 at `host`. For a follower it never returns."""
+    ranks = join(crew, host, settings.device != "cpu" and torch.cuda.is_available(), settings)
+    loaded = load_model(model, settings, progress, ranks)
+    if not crew.sharding.splits_model:
+        return make_runner(loaded, settings, progress)
+    decoder = cast(Model, loaded.model)
+    planner, residence, capacity = _lay_out(loaded, decoder, settings, progress)
+    if not ranks.leads:
+        crew.ready = True
+        follow(crew, decoder, capacity.step_tokens, residence, planner, progress)
+    return _generator(loaded, Layout(planner, residence, capacity), partial(lead, crew, decoder), progress)
+
+
+def load_model(name: str, settings: EngineSettings, progress: Progress, ranks: Ranks | None = None) -> Loaded:
+    ranks = ranks or Ranks()
+    if Sharding.of(settings) != ranks.sharding:
+        raise SetupError("this runs on one rank: leave --tp, --pp, --dp and --ep out, or use `tandem serve`")
     device = choose_device(settings)
     if device.type == "cuda":
         use_kernel_cache(settings.kernel_cache)
@@ -71,90 +105,126 @@ def load_model(name: str, settings: EngineSettings, progress: Progress) -> Loade
         torch.cuda.set_stream(torch.cuda.Stream())
     kernels = _kernels(device, settings)
     progress("reading the config")
-    make, config = read_config(model_folder(name, weights=False))
+    make, config = read_config(model_folder(name, weights=False), settings.trust_remote_code)
     dtype, context = _dtype(config, device, settings), _context(make, config, settings)
     format = choose_format(config, settings)
-    measure = Parts(torch.device("meta"), dtype, kernels, format)
-    make(config, 1, measure)
-    memory.check_weights_fit(measure.weight_bytes, device, settings)
+
+    def measure(ranks: Ranks) -> tuple[object, Parts]:
+        parts = Parts(torch.device("meta"), dtype, kernels, format, ranks)
+        return make(config, 1, parts), parts
+
+    unsplit, whole = measure(Ranks())
+    memory.check_weights_fit(measure_rank(measure, ranks, unsplit, whole).weight_bytes, device, settings)
+    ranks.each(0)  # no rank goes on to its weights while another may refuse
 
     progress("fetching the weights")
-    folder, parts = model_folder(name, weights=True), Parts(device, dtype, kernels, format)
+    folder = model_folder(name, weights=True)
+    parts = Parts(device, dtype, kernels, format, ranks, redundant_experts=settings.redundant_experts)
     if getattr(config, "tie_word_embeddings", False) and has_own_head(folder):
         config.tie_word_embeddings = False  # as transformers has it
     model = make(config, context, parts)
     stored = open_checkpoint(folder, parts.targets)
     # Now, since it holds the GIL for most of a second, which would stall every stream later.
     vocabulary = None
-    if not isinstance(model, Pooled):
+    if ranks.leads and not isinstance(model, Pooled):
         vocabulary = ThreadPoolExecutor(1, "vocabulary").submit(load_vocabulary, folder, model.vocab_size)
     if device.type == "cuda":
         torch.cuda.synchronize()  # the readers' streams write into memory that this one may have used
     stored.copy_to(parts.targets, lambda share: progress(f"loading the weights, {share:.0%}"), parts.readers)
     meaning: tuple[object, ...] = (dtype,)
-    if softmaxes := [layer.softmax for layer in parts.attentions]:
-        meaning += (sorted(config.rope_parameters.items()), config.rms_norm_eps, softmaxes)
+    if softmaxes := [layer.softmax for layer in whole.attentions]:
+        rope = getattr(config, "rope_parameters", None) or {}
+        meaning += (sorted(rope.items()), getattr(config, "rms_norm_eps", None), softmaxes)
     origin = Origin(
         folder, stored.digest, frozenset(stored.tensors.keys() - parts.targets.keys()), str(meaning)
     )
-    return Loaded(model, parts, context, origin, vocabulary)
+    return Loaded(model, parts, context, origin, vocabulary, whole)
 
 
 def make_runner(loaded: Loaded, settings: EngineSettings, progress: Progress) -> BaseRunner:
-    parts, context = loaded.parts, loaded.context
     model, pooler = loaded.model if isinstance(loaded.model, Pooled) else (loaded.model, None)
     if isinstance(model, Bert):
         assert pooler
         return _encoder_runner(loaded, model, pooler, settings)
-    device, kernels = parts.device, parts.kernels
-    planes, kv_heads, width = parts.attentions[0].cache_shape
+    planner, residence, capacity = layout = _lay_out(loaded, model, settings, progress)
+    if pooler:
+        capacity = replace(capacity, abilities=pooler.abilities)
+        return PoolingRunner(capacity, residence, partial(decoder_trunk, model, planner), pooler)
+
+    def alone(capacity: Capacity, residence: Residence, planner: Planner, stages: MakePipeline) -> Runner:
+        return Runner(capacity, residence, planner, stages(model))
+
+    return _generator(loaded, layout, alone, progress)
+
+
+def _lay_out(loaded: Loaded, model: Model, settings: EngineSettings, progress: Progress) -> Layout:
+    """Every rank of a worker gets as many pages as the one with the least room."""
+    parts, context, ranks = loaded.parts, loaded.context, loaded.parts.ranks
+    device, kernels, vocab = parts.device, parts.kernels, model.vocab_size
     page_size, step_tokens = PAGE_SIZE[device.type], settings.step_tokens or STEP_TOKENS[device.type]
     rows = min(settings.max_running, step_tokens)
-    page_shape = (len(parts.attentions), planes, kv_heads, page_size, width)
+    page_shape = _page_shape(parts, page_size)
     page_bytes = int(np.prod(page_shape)) * parts.dtype.itemsize
-    if device.type == "cuda" and not pooler and parts.weight_bytes > TUNED_FROM_BYTES:
+    generates = not isinstance(loaded.model, Pooled)
+    if device.type == "cuda" and generates and parts.weight_bytes > TUNED_FROM_BYTES:
         progress("tuning kernels (seconds the first time; `tandem warmup` does it ahead)")
         tune_products(parts, settings)
     # Rows take memory by the context, so they are made no longer than any cache could be.
     row_tokens = min(context, memory.free_bytes(device, settings) // page_bytes * page_size + page_size)
-    state = DeviceState(rows, row_tokens, page_size, step_tokens, model.vocab_size, device, kernels)
+    state = DeviceState(
+        rows, row_tokens, page_size, step_tokens, vocab if ranks.leads else 1, device, kernels
+    )
     parts.padding = state.inputs.slots
     backend = choose_backend(parts, state, page_size, settings, progress)
 
-    free = memory.free_bytes(device, settings) - _working_bytes(parts, model.vocab_size, rows, step_tokens)
+    free = memory.free_bytes(device, settings) - _working_bytes(parts, vocab, rows, step_tokens)
     pages, longest = memory.size_cache(free, page_bytes, page_size, context, device, settings)
-    longest = min(longest, row_tokens)
+    pages, longest = min(ranks.each(pages)), min(ranks.each(min(longest, row_tokens)))
     if longest < context:
         log.warning("the cache holds %d tokens, so requests are limited to that, not %d", longest, context)
     # FlashInfer may load past a request's last key, so a GPU's pages start finite. A CPU's stay untouched.
     allocate = torch.zeros if device.type == "cuda" else torch.empty
     pool = allocate(pages, *page_shape, dtype=parts.dtype, device=device)
 
-    residence = Residence(parts, pool, loaded.origin)
-    sizes = longest, model.vocab_size, page_size, pages, rows, step_tokens, TILE_TOKENS[device.type]
+    residence = Residence(parts, pool, loaded.origin, _page_shape(loaded.whole, page_size))
+    sizes = longest, vocab, page_size, pages, rows, step_tokens, TILE_TOKENS[device.type]
+    capacity = Capacity(residence.fingerprint, *sizes, origin=residence.digest, stages=ranks.sharding.pp)
     planner = Planner(state, backend, Forward(model, state, pool.unbind(1)), kernels, page_size)
-    if pooler:
-        capacity = Capacity(
-            residence.fingerprint, *sizes, abilities=pooler.abilities, origin=residence.digest
-        )
-        return PoolingRunner(capacity, residence, partial(decoder_trunk, model, planner), pooler)
+    return Layout(planner, residence, capacity)
 
-    assert loaded.vocabulary
-    processors, vocab = Processors(), model.vocab_size
-    stages: list[Stage[Any]] = [
-        HiddenStates(model),
-        PromptLogprobs(model, device),
-        Logprobs(vocab, state.rows.tokens),
-        LogitBias(vocab),
-        processors,
-        MinTokens(vocab),
-        Grammars(Compiler(loaded.vocabulary), vocab, rows, pool.is_cuda, kernels.apply_masks),
-    ]
-    abilities = Abilities(processors=processors.names)
-    capacity = Capacity(residence.fingerprint, *sizes, abilities=abilities, origin=residence.digest)
-    runner = Runner(capacity, residence, planner, Pipeline(stages))
+
+def _page_shape(parts: Parts, page_size: int) -> tuple[int, ...]:
+    planes, kv_heads, width = parts.attentions[0].cache_shape
+    return len(parts.attentions), planes, kv_heads, page_size, width
+
+
+def _generator(
+    loaded: Loaded,
+    layout: Layout,
+    make: Callable[[Capacity, Residence, Planner, MakePipeline], Runner],
+    progress: Progress,
+) -> Runner:
+    (planner, residence, capacity), vocabulary = layout, loaded.vocabulary
+    assert vocabulary
+    processors, vocab, device = Processors(), capacity.vocab_size, loaded.parts.device
+
+    def pipeline(model: Model) -> Pipeline:
+        cuda, masks = device.type == "cuda", planner.kernels.apply_masks
+        stages: list[Stage[Any]] = [
+            HiddenStates(model),
+            PromptLogprobs(model, device),
+            Logprobs(vocab, planner.state.rows.tokens),
+            LogitBias(vocab),
+            processors,
+            MinTokens(vocab),
+            Grammars(Compiler(vocabulary), vocab, capacity.max_running, cuda, masks),
+        ]
+        return Pipeline(stages)
+
+    capacity = replace(capacity, abilities=Abilities(processors=processors.names))
+    runner = make(capacity, residence, planner, pipeline)
     runner.warm_up(progress)
-    wait([loaded.vocabulary])
+    wait([vocabulary])
     return runner
 
 

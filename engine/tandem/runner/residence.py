@@ -55,7 +55,9 @@ class Origin(NamedTuple):
 
 
 class Residence:
-    def __init__(self, parts: Parts, pool: Tensor, origin: Origin) -> None:
+    def __init__(self, parts: Parts, pool: Tensor, origin: Origin, page_shape: tuple[int, ...] = ()) -> None:
+        """`page_shape` is that of a whole page, where `pool` has only a piece of each."""
+        self.page_shape = page_shape or tuple(pool.shape[1:])
         self.parts, self.pool, self.digest = parts, pool, origin.digest
         self.unused = origin.unused | {"lm_head.weight"}  # a trainer sends it even where it is tied
         self.busy = False  # a command is at work on it
@@ -66,8 +68,7 @@ class Residence:
 
     @property
     def fingerprint(self) -> str:
-        page_shape = tuple(self.pool.shape[1:])
-        return xxhash.xxh3_128_hexdigest(f"{self.digest} {self._origin.meaning} {page_shape}".encode())
+        return xxhash.xxh3_128_hexdigest(f"{self.digest} {self._origin.meaning} {self.page_shape}".encode())
 
     @property
     def released(self) -> bool:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from tandem.layers.attention import Attend
 from tandem.layers.backends.base import Backend, Entries, Ints
+from tandem.parallel.pages import Pages
 from tandem.protocol.messages import Sampling
 from tandem.protocol.options import Options
 from tandem.protocol.status import Capacity
@@ -33,7 +34,7 @@ class BaseRunner:
         self.capacity, self.residence = capacity, residence
         self.update: Update | None = None  # new weights that are not in place yet
         pool = residence.pool
-        self.pages = pool.flatten(1).view(torch.uint8)  # [pages, bytes]: all that a tier needs to know
+        self.pages: Pages = pool.flatten(1).view(torch.uint8)  # [pages, bytes]: all that a tier knows
         self.stream = torch.cuda.current_stream() if pool.is_cuda else None
 
     def prepare(self, request: Request, options: Options) -> Task:
@@ -41,6 +42,9 @@ class BaseRunner:
 
     def launch(self, step: Step) -> Launched:
         raise NotImplementedError
+
+    def idle(self) -> bool:
+        return False
 
     def warm_up(self, progress: Callable[[str], None]) -> None:
         """Build what holds the addresses of weights and pages. No request may have a row or a page."""
@@ -56,9 +60,9 @@ class Planner:
         self, state: DeviceState, backend: Backend, forward: Forward, kernels: Suite, page_size: int
     ):
         self.state, self.backend, self.forward, self.kernels = state, backend, forward, kernels
-        self._page_size = page_size
+        self.page_size = page_size
 
-    def begin(self, step: Step) -> tuple[Attend, int, Ints]:
+    def begin(self, step: Step, least_tokens: int = 0) -> tuple[Attend, int, Ints]:
         """Returns the step's attention, its padded size, and the index of each entry's first token."""
         state = self.state
         for admission in step.admissions:
@@ -70,8 +74,8 @@ class Planner:
         order = np.argsort(-counts, kind="stable")
         ends = np.cumsum(counts[order], dtype=np.int32)
         entries = Entries(rows[order], starts[order], counts[order], ends - counts[order])
-        used = int(ends[-1])
-        padded = self.forward.padded(used)
+        used = int(ends[-1]) if step.rows else 0
+        padded = self.forward.padded(max(used, least_tokens))
 
         table = np.empty((len(rows), 3), np.int32)
         table[:, 0], table[order, 1], table[:, 2] = rows, entries.firsts, counts
@@ -83,16 +87,22 @@ class Planner:
         state.flush()
 
         inputs = self.forward.inputs(padded)
-        self.kernels.gather_inputs(state.rows, state.entries[: len(rows)], self._page_size, inputs, used)
+        self.kernels.gather_inputs(state.rows, state.entries[: len(rows)], self.page_size, inputs, used)
         return attend, padded, table[:, 1]
 
-    def clear(self, step_tokens: int) -> None:
-        """Leave a step of padding alone on the device, which can run at any size and writes no page."""
+    def head(self, entries: int) -> Tensor:
+        return self.forward.head(entries)
+
+    def capture(self, step_tokens: int, progress: Callable[[str], None]) -> None:
+        """On a step of padding alone, which can run at any size and writes no page."""
         state = self.state
         self.backend.plan(Entries(*np.zeros((4, 0), np.int32)), state.host_pages, step_tokens, state.write)
         state.flush()
         state.last.zero_()
         state.inputs.slots.fill_(-1)
+        self.forward.capture(
+            self.backend.replayable, step_tokens, lambda share: progress(f"capturing graphs, {share:.0%}")
+        )
 
 
 class Runner(BaseRunner):
@@ -105,7 +115,8 @@ class Runner(BaseRunner):
         self._planner, self._pipeline = planner, pipeline
         self._state, self._forward, self._kernels = planner.state, planner.forward, planner.kernels
         cuda = self.pages.is_cuda
-        results = torch.zeros(3, -(-capacity.max_running // 4) * 4, dtype=torch.int32, pin_memory=cuda)
+        shape = capacity.stages + 2, -(-capacity.max_running // 4) * 4
+        results = torch.zeros(shape, dtype=torch.int32, pin_memory=cuda)
         self._results = itertools.cycle([(out, torch.cuda.Event() if cuda else None) for out in results])
 
     def prepare(self, request: Request, options: Options) -> Task:
@@ -121,7 +132,7 @@ class Runner(BaseRunner):
         """Returns logits [entries, vocabulary], good until the next step."""
         attend, padded, _ = self._planner.begin(step)
         self._forward.body(attend, padded)
-        return self._forward.head(len(step.rows))
+        return self._planner.head(len(step.rows))
 
     def sample(self, logits: Tensor) -> Launched:
         """End the step that `forward` began."""
@@ -139,7 +150,7 @@ class Runner(BaseRunner):
         else:
             route.read(partial(_at_end, self._forward.body(attend, padded)))
         entries = len(step.rows)
-        logits = self._forward.head(entries)
+        logits = self._planner.head(entries)
         out, ended = next(self._results)
 
         def rest() -> None:
@@ -161,16 +172,13 @@ class Runner(BaseRunner):
                 self._warm_up(progress)
 
     def _warm_up(self, progress: Callable[[str], None]) -> None:
-        step_tokens, replayable = self.capacity.step_tokens, self._planner.backend.replayable
+        step_tokens = self.capacity.step_tokens
         for dtype in {self.residence.pool.dtype, torch.float32}:  # a stage may widen the logits
             logits = self.forward(self._trial(1)).to(dtype)
             self._pipeline.warm_up(logits)
             self.sample(logits).tokens()
-        if replayable:
-            self._planner.clear(step_tokens)
-            self._forward.capture(
-                replayable, step_tokens, lambda share: progress(f"capturing graphs, {share:.0%}")
-            )
+        if self._planner.backend.replayable:
+            self._planner.capture(step_tokens, progress)
         self.launch(self._trial(min(step_tokens, self.capacity.max_model_len - 1))).tokens()
 
     def cool_down(self) -> None:

@@ -101,14 +101,14 @@ class Scheduler(Paging):
                     self.release(request)
 
     def schedule(self) -> Step | None:
-        """The next step, which the caller must launch. At most one other may be unfinished."""
+        """The next step, which the caller must launch. At most one other a stage may be unfinished."""
         step, batch = Step(), Batch()
         self.starved = False
         if self.preparing:
             self._queue_prepared()
 
         rows, starts, sampling = step.rows, step.starts, batch.sampling
-        for request in list(self._decoding):
+        for request in self._due():
             position = request.computed
             if position == request.check_at and not self._may_go_on(request, step):
                 continue
@@ -165,6 +165,12 @@ class Scheduler(Paging):
             call()
         return batch
 
+    def redraw(self, request: Request) -> None:
+        """Drop its token of the oldest step in flight. Its row has that token, so it must get a new one."""
+        self._in_flight[0].void(request)
+        if request.row != NO_ROW:
+            self._vacate(request)
+
     def after_steps(self, call: Callable[[], None]) -> None:
         """Call this once every page that has a name now has its bytes too."""
         if self._in_flight:
@@ -198,6 +204,10 @@ class Scheduler(Paging):
         if self.starved or len(self._filled) > len(self._free_rows) or self._waiting.holds_back(request):
             return False
         return self._claim(request, cached, len(request.tokens) + 1, self._spare_pages)
+
+    def _due(self) -> list[Request]:
+        """The running requests that the next step should give a token, oldest first."""
+        return list(self._decoding)
 
     def _queue_prepared(self) -> None:
         for request in list(self.preparing):
@@ -324,7 +334,9 @@ class Scheduler(Paging):
 
     def _settle(self, request: Request) -> None:
         self.release(request)
-        if not request.ended:  # preempted, and all its tokens are known by now
+        if request.task and request.output_len:  # its next mask may take a while
+            self.add(request)
+        elif not request.ended:  # preempted, and all its tokens are known by now
             self._waiting.add(request, first=True)
 
 

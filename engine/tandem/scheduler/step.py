@@ -43,3 +43,4 @@ class Step:
     rows: list[int] = field(default_factory=list)
     starts: list[int] = field(default_factory=list)
     counts: list[int] = field(default_factory=list)
+    tokens: bytes = b""  # only for a pipeline: what the entries compute, one after another

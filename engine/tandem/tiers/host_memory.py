@@ -16,6 +16,8 @@ from time import monotonic
 import torch
 from torch import Tensor
 
+from tandem.parallel.pages import Pages, WholePages
+
 log = logging.getLogger(__name__)
 
 PIECE_BYTES = 128 << 20  # pinning holds a lock of the driver that launches need too
@@ -23,7 +25,7 @@ PINNING_THREADS = 4
 
 
 class HostMemory:
-    def __init__(self, device_pages: Tensor, count: int) -> None:
+    def __init__(self, device_pages: Pages, count: int) -> None:
         """device_pages: uint8 [pages, page_bytes]. The `count` host pages take no memory until touched."""
         self.count = count
         self._device_pages = device_pages
@@ -62,10 +64,14 @@ class HostMemory:
         """Copy device pages to host pages, and wait."""
         for piece in {page // self._piece_pages for page in host}:
             self._pinned[piece].result()
+        if isinstance(self._device_pages, WholePages):
+            return self._device_pages.read(device, [self.page(page) for page in host])
         self._stores.copy([self.page(page) for page in host], [self._device_pages[page] for page in device])
 
     def load(self, host: list[int], device: list[int]) -> None:
         """Copy host pages to device pages, and wait. A second caller's copies follow with no gap."""
+        if isinstance(self._device_pages, WholePages):
+            return self._device_pages.write(device, [self.page(page) for page in host])
         self._loads.copy([self._device_pages[page] for page in device], [self.page(page) for page in host])
 
 

@@ -18,6 +18,7 @@ from typing import Any
 import torch
 
 from tandem.config.errors import SetupError
+from tandem.parallel.pages import Pages
 from tandem.tiers.peer_messages import PEER_SECONDS
 from tandem.tiers.staging import Slot
 
@@ -40,14 +41,13 @@ class TransferError(Exception):
 class Mooncake:
     """Costs nothing until `start`."""
 
-    def __init__(self, pages: torch.Tensor, transport: str, host: str) -> None:
+    def __init__(self, pages: Pages, transport: str, host: str) -> None:
         if transport == "auto":
             transport = "rdma" if _has_rdma() else "tcp"
         if transport == "rdma" and not _has_rdma():
             raise SetupError("--transport rdma needs a device in /dev/infiniband: use --transport tcp")
         if transport == "ipc" and not pages.is_cuda:
             raise SetupError("--transport ipc needs a GPU: use --transport tcp")
-        assert pages.is_contiguous()
         self.transport = transport
         self.page_bytes = pages.shape[1]
         self.lanes, slot_bytes = GPU_SLOTS if pages.is_cuda else CPU_SLOTS

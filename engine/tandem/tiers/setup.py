@@ -7,6 +7,7 @@ import torch
 
 from tandem.config.engine import EngineSettings
 from tandem.config.errors import SetupError
+from tandem.parallel.pages import Pages
 from tandem.runner.memory import GIB, free_bytes
 from tandem.tiers.disk import DiskTier
 from tandem.tiers.host import HostTier
@@ -23,7 +24,7 @@ HEADROOM = GIB // 4  # for the rest of the process to grow
 MAX_PAGES = 1 << 20  # the bookkeeping takes memory too
 
 
-def open_tiers(pages: torch.Tensor, settings: EngineSettings) -> HostTier | None:
+def open_tiers(pages: Pages, settings: EngineSettings) -> HostTier | None:
     """pages: uint8 [pages, page_bytes], the device cache. Raises `SetupError`."""
 
     def free() -> int:

@@ -10,12 +10,13 @@ from types import SimpleNamespace
 import torch
 
 from tandem.config.errors import SetupError
+from tandem.parallel.pages import Pages, WholePages
 
 
 class Slot:
     """Room for some pages. One thread uses it at a time."""
 
-    def __init__(self, pages: torch.Tensor, count: int, on_device: bool) -> None:
+    def __init__(self, pages: Pages, count: int, on_device: bool) -> None:
         """pages: uint8 [pages, page_bytes], the device cache."""
         self._pages = pages
         self._stream = torch.cuda.Stream(pages.device, priority=-1) if pages.is_cuda else None
@@ -29,10 +30,14 @@ class Slot:
 
     def gather(self, pages: list[int | None]) -> None:
         """Copy device page `pages[i]` to place i. None leaves a place out."""
+        if isinstance(self._pages, WholePages):
+            return self._pages.read(*self._paired(pages))
         self._copy([(self._buffer[here], self._pages[there]) for here, there in _runs(pages)])
 
     def scatter(self, pages: list[int | None]) -> None:
         """Copy place i to device page `pages[i]`."""
+        if isinstance(self._pages, WholePages):
+            return self._pages.write(*self._paired(pages))
         self._copy([(self._pages[there], self._buffer[here]) for here, there in _runs(pages)])
 
     def place(self, place: int) -> torch.Tensor:
@@ -41,6 +46,10 @@ class Slot:
     def put(self, place: int, page: torch.Tensor) -> None:
         """Copy a page in host memory to a place."""
         self._copy([(self._buffer[place], page)])
+
+    def _paired(self, pages: list[int | None]) -> tuple[list[int], list[torch.Tensor]]:
+        present = {place: page for place, page in enumerate(pages) if page is not None}
+        return list(present.values()), [self._buffer[place] for place in present]
 
     def _copy(self, pairs: list[tuple[torch.Tensor, torch.Tensor]]) -> None:
         if self._stream is None:

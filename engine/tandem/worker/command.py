@@ -7,16 +7,24 @@ import os
 import signal
 import socket
 import sys
+from collections.abc import Callable
+from types import ModuleType
 from typing import TYPE_CHECKING, NoReturn, get_args
 
 from tandem.config.engine import EngineSettings, Role
 from tandem.config.errors import SetupError
 from tandem.config.flags import add_flags, from_flags
+from tandem.config.sharding import Sharding
+from tandem.parallel.messages import End
+from tandem.worker.ranks import RankProcess, add_node_flags, joined
 
 if TYPE_CHECKING:
+    from tandem.runner.runner import Runner
+    from tandem.worker.loop import Loop
     from tandem.worker.worker import Worker
 
 log = logging.getLogger("tandem.worker")
+Progress = Callable[[str], None]
 
 
 def parse(argv: list[str]) -> argparse.Namespace:
@@ -39,6 +47,7 @@ def parse(argv: list[str]) -> argparse.Namespace:
         help="How pages move between workers. `auto` is rdma where there is a device for it, else tcp. "
         "`ipc` is for workers of one machine that see each other's GPU.",
     )
+    add_node_flags(parser)
     add_flags(parser, EngineSettings, "engine")
     return parser.parse_args(argv)
 
@@ -49,13 +58,13 @@ def main(argv: list[str]) -> int:
     logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
     logging.getLogger("tandem").setLevel(logging.INFO)
 
-    from tandem.worker.worker import Worker
-
-    name = args.id or f"{socket.gethostname()}:{args.port}"
-    worker = Worker(name, args.role, args.host, args.port, args.revision)
-    signal.signal(signal.SIGTERM, lambda *_: worker.drain() if worker.loop else _exit(0))
+    args.id = args.id or f"{socket.gethostname()}:{args.port}"
+    args.advertise = args.advertise or _own_address(args.host)
     try:
-        _load_and_serve(worker, args, settings)
+        if (sharding := Sharding.of(settings)).ranks * args.nodes == 1 and not args.node:
+            _run_alone(args, settings)
+        else:
+            _run_rank(args, argv, settings, sharding)
     except SetupError as error:
         _exit(error.report())
     except KeyboardInterrupt:
@@ -66,22 +75,78 @@ def main(argv: list[str]) -> int:
     _exit(0)
 
 
-def _load_and_serve(worker: "Worker", args: argparse.Namespace, settings: EngineSettings) -> None:
-    def progress(text: str) -> None:
-        log.info("%s", text)
-        worker.report_progress(text)
+def _run_alone(args: argparse.Namespace, settings: EngineSettings) -> None:
+    from tandem.worker.worker import Worker
 
+    worker = Worker(args.id, args.role, args.host, args.port, args.revision)
+    signal.signal(signal.SIGTERM, lambda *_: worker.drain() if worker.loop else _exit(0))
+    progress = _progress(worker)
+    runner = _import_loader(progress).load_runner(args.model, settings, progress)
+    worker.serve(_make_loop(worker, runner, args, settings, progress))
+
+
+def _run_rank(
+    args: argparse.Namespace, argv: list[str], settings: EngineSettings, sharding: Sharding
+) -> None:
+    from tandem.worker.worker import OtherNode, Worker
+
+    process = RankProcess(args, sharding, args.advertise)
+    crew, replica = process.crew, process.replica
+    signal.signal(signal.SIGTERM, lambda *_: crew.ask_to_drain())
+    worker = node = None
+    if args.node and not process.is_child:
+        node = OtherNode(args.id, args.role, args.host, args.port, args.revision)
+        node.is_ready = lambda: crew.ready
+    if replica is not None:
+        # The first node's id and port are the worker's, and so are those of its first replica.
+        name, port = (f"{args.id}.dp{replica}", 0) if replica else (args.id, args.port)
+        worker = Worker(name, args.role, args.host, port, args.revision)
+    progress = _progress(node or worker, quiet=process.is_child)
+    process.start_children(argv)
+
+    def run() -> None:
+        endpoint = joined(args.advertise, worker.server.port) if worker else ""
+        crew.meet(process.first, process.host, endpoint, progress)
+        if worker and crew.roster and not replica:
+            worker.ranks = [crew.roster.ranks[rank].endpoint for rank in crew.leaders[1:]]
+        runner = _import_loader(progress).load_rank(args.model, settings, progress, crew, process.first[0])
+        assert worker
+        loop = _make_loop(worker, runner, args, settings, progress)
+        crew.drain, crew.is_stuck = lambda: loop.post(worker.drain), lambda: loop.stuck
+        crew.wake, crew.ready = lambda: loop.post(lambda: None), True
+        worker.serve(loop, crew.may_leave)
+        crew.end(End(0))
+
+    crew.guarded(run)()
+
+
+def _progress(worker: "Worker | None", quiet: bool = False) -> Progress:
+    def progress(text: str) -> None:
+        log.log(logging.DEBUG if quiet else logging.INFO, "%s", text)
+        if worker:
+            worker.report_progress(text)
+
+    return progress
+
+
+def _import_loader(progress: Progress) -> ModuleType:
     progress("importing torch")
     gc.disable()  # imports make many objects that live for ever
-    from tandem.runner.load import load_runner
+    from tandem.runner import load
+
+    gc.freeze()
+    gc.enable()
+    return load
+
+
+def _make_loop(
+    worker: "Worker", runner: "Runner", args: argparse.Namespace, settings: EngineSettings, progress: Progress
+) -> "Loop":
     from tandem.tiers.mooncake import Mooncake
     from tandem.tiers.setup import open_tiers
     from tandem.worker.loop import Loop
 
-    gc.freeze()
-    gc.enable()
-    runner = load_runner(args.model, settings, progress)
-    mooncake = Mooncake(runner.pages, args.transport, args.advertise or _own_address(args.host))
+    mooncake = Mooncake(runner.pages, args.transport, args.advertise)
     if args.role != "mixed":  # a mixed worker starts it once it has peers
         progress(f"starting Mooncake on {mooncake.transport}")
         mooncake.start()
@@ -93,7 +158,7 @@ def _load_and_serve(worker: "Worker", args: argparse.Namespace, settings: Engine
     gc.set_threshold(100_000, 50, 100)
     sys.setswitchinterval(0.001)  # the longest that another thread keeps the loop waiting
     log.info("ready on %s port %d", args.host, worker.server.port)
-    worker.serve(loop)
+    return loop
 
 
 def _own_address(host: str) -> str:

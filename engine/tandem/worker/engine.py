@@ -15,10 +15,11 @@ from prometheus_client.core import Metric
 from tandem.protocol.messages import Sampling, Submit
 from tandem.protocol.options import Options, Result
 from tandem.protocol.status import Capacity
+from tandem.scheduler.pipelined import PipelinedScheduler
 from tandem.scheduler.request import Client, Request
 from tandem.scheduler.scheduler import Scheduler
 from tandem.scheduler.step import Step
-from tandem.scheduler.task import InvalidRequest, Task
+from tandem.scheduler.task import InvalidRequest, Redraw, Task
 from tandem.tiers.speed import Speed
 from tandem.worker.metrics import Durations, counter, gauge, histogram
 from tandem.worker.validation import make_request
@@ -38,7 +39,7 @@ class Launched(Protocol):
 
     def tokens(self) -> list[int]: ...
 
-    def results(self) -> Iterable[tuple[Request, Result | InvalidRequest]]:
+    def results(self) -> Iterable[tuple[Request, Result | Redraw | InvalidRequest]]:
         """After `tokens`: what the step has for requests with options, or why one cannot go on."""
 
 
@@ -51,11 +52,15 @@ class StepRunner(Protocol):
 
     def launch(self, step: Step) -> Launched: ...
 
+    def idle(self) -> bool:
+        """There is no step to launch. True if it had work for the worker's other ranks all the same."""
+
 
 class Engine:
     def __init__(self, runner: StepRunner) -> None:
         self.capacity = runner.capacity
-        self.scheduler = Scheduler(runner.capacity)
+        self.scheduler = (PipelinedScheduler if self.capacity.stages > 1 else Scheduler)(self.capacity)
+        self.depth = self.capacity.stages + 1  # the most steps in flight
         self.in_flight: deque[tuple[Launched, float]] = deque()  # with the time of launch
         self.launches = 0
         self.prefill_speed = Speed(forget_seconds=inf)  # in tokens
@@ -81,12 +86,12 @@ class Engine:
         if in_flight and in_flight[0][0].unsampled:
             in_flight[0][0].sample()
             return True
-        if len(in_flight) == 2 or (in_flight and in_flight[0][0].done()):
+        if len(in_flight) == self.depth or (in_flight and in_flight[0][0].done()):
             self.finish()
             return True
         step = self.scheduler.schedule() if may_launch else None
         if step is None:
-            return False
+            return self._runner.idle()
         now = monotonic()
         in_flight.append((self._runner.launch(step), now))
         self.launches += 1
@@ -103,6 +108,8 @@ class Engine:
                 continue
             if isinstance(result, Result):
                 request.client.results.append(result)
+            elif isinstance(result, Redraw):
+                self.scheduler.redraw(request)
             else:
                 self.scheduler.end(request, "invalid", str(result))
         batch = self.scheduler.finish(tokens)

@@ -44,6 +44,7 @@ POLL_SECONDS = 0.0002  # with a step in flight and none to follow, both it and t
 EXPIRY_SECONDS = 0.5
 # A lease that stands in the way is revoked after this. Two workers may be full of leases for each other.
 LEASE_SECONDS = 10.0
+ABORTED_SECONDS = 1.0  # for the reader of an aborted request's lease to release it
 QUIET_SECONDS = 3.0  # how long a drained worker waits for peers that want its cache, unless it is dismissed
 STUCK_SECONDS = 120.0
 MAX_WAITING = 4096
@@ -269,7 +270,7 @@ class Loop:
     def _flush(self) -> bool:
         """Send the news. True if steps that waited for a router can go on."""
         self.leases.flush()
-        if len(self.engine.in_flight) == 2:
+        if len(self.engine.in_flight) == self.engine.depth:
             return False  # the next turn reads tokens, and one frame a step is enough
         self.watchers.flush()
         load, was_behind, self._router_behind = self.load(), self._router_behind, False
@@ -284,6 +285,7 @@ class Loop:
         self.fetches.expire()
         self.restores.expire()
         self.loans.expire(LEASE_SECONDS)
+        self.leases.revoke_aborted(ABORTED_SECONDS)
         if self.draining or self.scheduler.starved or self.fetches.starved:
             self.leases.expire(LEASE_SECONDS)
 

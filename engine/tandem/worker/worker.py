@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from time import monotonic, sleep
 
@@ -31,6 +31,7 @@ class Worker:
         self._stopped = threading.Event()
         self.links: set[RouterLink] = set()
         self.loop: Loop | None = None
+        self.ranks: list[str] = []  # where its other replicas listen
         self.server = Server(
             host,
             port,
@@ -57,17 +58,17 @@ class Worker:
     def status(self) -> Status:
         loop = self.loop
         role = loop.role if loop else self._role
-        status = partial(Status, self._name, os.getpid(), role, revision=self._revision)
+        status = partial(Status, self._name, os.getpid(), role, revision=self._revision, ranks=self.ranks)
         if loop is None:
-            return status("starting", Load(), self._progress)
+            return status(self.state, Load(), self._progress)
         return status(self.state, loop.load(), "", loop.engine.capacity)
 
     def report_progress(self, progress: str) -> None:
         self._progress = progress
         self._announce()
 
-    def serve(self, loop: Loop) -> None:
-        """Become ready, and run the loop on this thread until it has drained."""
+    def serve(self, loop: Loop, may_leave: Callable[[], bool] = lambda: True) -> None:
+        """Become ready, and run the loop on this thread until it has drained, and no replica needs it."""
         loop.role, loop.announce = self._role, self._announce
         self.loop = loop
         self._announce()
@@ -75,6 +76,8 @@ class Worker:
             if link.watches:
                 loop.handle(link, Watch())
         loop.run()
+        while not may_leave():
+            loop.run()
         self._stopped.set()
         deadline = monotonic() + LINGER_SECONDS
         while monotonic() < deadline and any(link.connection.backlog_bytes for link in tuple(self.links)):
@@ -154,3 +157,16 @@ class Worker:
     def _serve_reads(self, connection: Connection) -> None:
         if self.loop:
             self.loop.source.serve(connection)
+
+
+class OtherNode(Worker):
+    """The port of a worker's node that is not its first. It is there for probes, and routers pass it over."""
+
+    is_ready: Callable[[], bool] = staticmethod(lambda: False)
+
+    @property
+    def state(self) -> State:
+        return "follower"
+
+    def _ready(self) -> tuple[int, str, bytes]:
+        return (200, "text/plain", b"follower\n") if self.is_ready() else (503, "text/plain", b"starting\n")

@@ -12,6 +12,7 @@ from tandem.config.flags import add_flags, from_flags
 from tandem.config.keys import add_key_flags, keys_from
 from tandem.config.router import RouterSettings
 from tandem.config.service import PVC_SCHEME, PoolSpec, ServiceSpec
+from tandem.config.sharding import Sharding
 
 COUNT_FLAGS: dict[Role, str] = {"mixed": "workers", "prefill": "prefill", "decode": "decode"}
 
@@ -102,6 +103,7 @@ def _check(spec: ServiceSpec) -> None:
     if spec.router.split == "always" and ("prefill" not in roles or len(roles) == 1):
         raise SetupError("--split always needs a prefill and a decode worker: add --prefill 1 --decode 1")
     for engine in map(spec.engine_of, roles):
+        Sharding.of(engine)
         if engine.kv_tokens and engine.max_model_len and engine.kv_tokens < engine.max_model_len:
             raise SetupError(
                 f"--kv-tokens ({engine.kv_tokens}) cannot hold one request of --max-model-len "

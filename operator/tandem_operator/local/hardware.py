@@ -3,12 +3,15 @@
 import math
 import os
 import subprocess
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from importlib import metadata
+from itertools import chain, cycle, islice
 from pathlib import Path
 
 from tandem.config.engine import EngineSettings
+from tandem.config.sharding import Sharding
 
 
 @dataclass(frozen=True)
@@ -21,19 +24,21 @@ class Share:
 
 
 def share_out(engines: Sequence[EngineSettings], gpus: Sequence[str], cores: int) -> list[Share]:
-    """A share for each worker, given its settings. Workers take the GPUs in turn."""
+    """A share for each worker, given its settings. Their ranks take the GPUs in turn."""
     on_gpu = [i for i, engine in enumerate(engines) if gpus and engine.device != "cpu"]
-    own_gpu = {worker: gpus[turn % len(gpus)] for turn, worker in enumerate(on_gpu)}
+    turns = cycle(gpus)
+    own_gpus = {worker: list(islice(turns, Sharding.of(engines[worker]).ranks)) for worker in on_gpu}
+    ranks_on = Counter(chain.from_iterable(own_gpus.values()))
     on_cpu = len(engines) - len(on_gpu)
     # IPC replaces every other transport in a worker, so one CPU worker rules it out for all.
     transport = "tcp" if on_cpu else "ipc"
     shares = []
     for worker, engine in enumerate(engines):
-        if gpu := own_gpu.get(worker):
-            fraction = engine.gpu_memory_fraction / list(own_gpu.values()).count(gpu)
+        if own := own_gpus.get(worker):
+            fraction = engine.gpu_memory_fraction / max(ranks_on[gpu] for gpu in own)
             engine = engine.model_copy(update={"gpu_memory_fraction": fraction})
-            # A worker computes on the first GPU that it sees. IPC needs it to see its peers' too.
-            env = {"CUDA_VISIBLE_DEVICES": ",".join(dict.fromkeys([gpu, *own_gpu.values()]))}
+            # A worker computes on the first GPUs that it sees. IPC needs it to see its peers' too.
+            env = {"CUDA_VISIBLE_DEVICES": ",".join(dict.fromkeys([*own, *ranks_on]))}
         else:
             env = {"OMP_NUM_THREADS": str(max(1, cores // on_cpu))}
         shares.append(Share(engine, transport, env))
