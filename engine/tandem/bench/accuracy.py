@@ -39,7 +39,7 @@ class _Recorder:
     """A runner that keeps each request's logits. It does not wait, so the loop stays a step ahead."""
 
     def __init__(self, runner: Runner) -> None:
-        self.capacity, self.prepare = runner.capacity, runner.prepare
+        self.capacity, self.prepare, self.idle = runner.capacity, runner.prepare, runner.idle
         self.logits: dict[bytes, dict[int, Tensor]] = {}  # by prompt, and by the position that they predict
         self._runner = runner
         self._of_row: dict[int, dict[int, Tensor]] = {}
