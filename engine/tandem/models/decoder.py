@@ -51,12 +51,13 @@ class Decoder:
         x = self.embedding(batch.inputs.tokens)
         return x if self._ends.embedding_scale == 1 else x.mul_(self._ends.embedding_scale)
 
-    def body(self, batch: Batch) -> tuple[Tensor, ...]:
+    def body(self, batch: Batch, embedded: Tensor | None = None) -> tuple[Tensor, ...]:
+        """`embedded` is `embed`'s result, where the caller has changed it."""
         stages, tokens = self._ranks.pipeline, batch.inputs.tokens
         if stages.index:
             x = stages.receive(tokens.new_empty(len(tokens), self.width, dtype=self._dtype), stages.index - 1)
         else:
-            x = self.embed(batch)
+            x = self.embed(batch) if embedded is None else embedded
         for layer in self.layers[:-1]:
             layer.finish(x, layer.attend(x, batch))
         attended = self.layers[-1].attend(x, batch)

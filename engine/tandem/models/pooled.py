@@ -17,7 +17,9 @@ from tandem.layers.parts import Parts
 from tandem.layers.rotary import context_limit
 from tandem.models.base import Model
 from tandem.models.bert import Bert, Dense, first_position
+from tandem.models.vision.clip import Clip
 from tandem.protocol.options import Abilities
+from tandem.weights.names import usual_name
 from tandem.weights.source import read_json
 
 ENCODERS = ("Bert", "Roberta", "XLMRoberta")
@@ -59,7 +61,7 @@ class Pooler(NamedTuple):
 
 
 class Pooled(NamedTuple):
-    trunk: Model | Bert
+    trunk: Model | Bert | Clip
     pooler: Pooler
 
 
@@ -124,10 +126,13 @@ def renamed(stored: Mapping[str, Tensor], targets: Mapping[str, Tensor]) -> dict
     """`stored` under the names in `targets`, where the two differ only in a trunk's prefix."""
 
     def bare(name: str) -> str:
+        name = usual_name(name)
         return name.partition(".")[2] if name.startswith(PREFIXES) else name
 
     wanted = {bare(name): name for name in targets}
-    return {wanted.get(bare(name), name): tensor for name, tensor in stored.items()}
+    # A reader looks its tensors up by the same kind of name as the targets have.
+    other = usual_name if all(usual_name(name) == name for name in targets) else str
+    return {wanted.get(bare(name), other(name)): tensor for name, tensor in stored.items()}
 
 
 def _classifier(config: Any, parts: Parts, encoder: bool) -> Pooler:

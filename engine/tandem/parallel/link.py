@@ -8,11 +8,13 @@ from tandem.protocol.connection import Connection
 from tandem.protocol.framing import encode
 
 RANK_PATH = "/link/rank"
+MAX_BACKLOG_BYTES = 8 << 30  # steps bring pixels. A rank that stops reading is found by its silence.
 
 
 class Link:
     def __init__(self, rank: int, connection: Connection) -> None:
         self.rank, self._connection = rank, connection
+        connection.most_backlog_bytes = MAX_BACKLOG_BYTES
         self.work: SimpleQueue[Work] = SimpleQueue()
         self.page_work: SimpleQueue[PageWork] = SimpleQueue()
         self.wants: SimpleQueue[Want] = SimpleQueue()

@@ -2,6 +2,8 @@
 
 from msgspec import Struct
 
+from tandem.protocol.media import Media
+
 Address = tuple[str, int]
 
 
@@ -50,6 +52,13 @@ class Want(Message):
     tokens: int
 
 
+class Show(Message):
+    """The pictures of a request that the next `Order` admits. Those of a whole step might not fit a frame."""
+
+    row: int
+    media: tuple[Media, ...]
+
+
 class Order(Message):
     """A step, as far as a rank that does not sample needs it."""
 
@@ -90,6 +99,6 @@ class Written(Message):
     pass
 
 
-Work = Order | Head | Score | Capture
+Work = Show | Order | Head | Score | Capture
 PageWork = ReadPages | WritePages | Written
 ToRank = Hello | Roster | Beat | End | Drain | Drained | Want | Work | PageWork

@@ -29,7 +29,7 @@ class Connection:
         self._read = read or sock.recv
         self._lock = threading.Lock()
         self._backlog: deque[bytes] = deque()
-        self.backlog_bytes = 0
+        self.backlog_bytes, self.most_backlog_bytes = 0, MAX_BACKLOG_BYTES
         self.closed = False
 
     def messages(self, kinds: Any) -> Iterator[Any]:
@@ -56,7 +56,7 @@ class Connection:
                 threading.Thread(target=self._drain, name="backlog", daemon=True).start()
             self._backlog.append(data)
             self.backlog_bytes += len(data)
-            if self.backlog_bytes > MAX_BACKLOG_BYTES:
+            if self.backlog_bytes > self.most_backlog_bytes:
                 self._shut()
 
     def close(self) -> None:

@@ -9,7 +9,8 @@ from tandem.layers.backends.base import Ints
 from tandem.layers.parts import Parts
 from tandem.models.base import Model
 from tandem.parallel.link import Link
-from tandem.parallel.messages import Head, Order, Score
+from tandem.parallel.messages import Head, Order, Score, Show
+from tandem.protocol.media import Media
 from tandem.protocol.messages import Sampling
 from tandem.runner.runner import Planner
 from tandem.runner.stages.base import upload
@@ -20,6 +21,7 @@ class Follower:
     def __init__(self, model: Model, parts: Parts, planner: Planner, step_tokens: int, leader: Link) -> None:
         self._model, self._parts, self._planner, self._leader = model, parts, planner, leader
         self._step_tokens = step_tokens
+        self._shown: dict[int, tuple[Media, ...]] = {}  # by row
 
     def follow(self, progress: Callable[[str], None]) -> NoReturn:
         parts = self._parts
@@ -27,6 +29,8 @@ class Follower:
             work = self._leader.work.get()
             if isinstance(work, Order):
                 self._step(work)
+            elif isinstance(work, Show):
+                self._shown[work.row] = work.media
             elif isinstance(work, Head):
                 self._planner.head(work.entries)
             elif isinstance(work, Score):
@@ -36,7 +40,10 @@ class Follower:
 
     def _step(self, order: Order) -> None:
         ranks, forward = self._parts.ranks, self._planner.forward
-        admissions = [Admission(row, b"", 0, computed, Sampling()) for row, computed in order.admissions]
+        admissions = [
+            Admission(row, b"", 0, computed, Sampling(), media=self._shown.pop(row, ()))
+            for row, computed in order.admissions
+        ]
         step = Step(admissions, order.pages, order.rows, order.starts, order.counts)
         attend, padded, firsts = self._planner.begin(step, order.least_tokens)
         if order.tokens and ranks.is_first_stage:

@@ -18,7 +18,7 @@ from tandem.layers.attention import Attend
 from tandem.layers.backends.base import Ints
 from tandem.models.base import Model
 from tandem.parallel.link import Link
-from tandem.parallel.messages import Capture, Head, Message, Order, Score, Want
+from tandem.parallel.messages import Capture, Head, Message, Order, Score, Show, Want
 from tandem.parallel.ranks import Group
 from tandem.protocol.framing import encode
 from tandem.protocol.status import Capacity
@@ -34,6 +34,13 @@ def tell(links: Sequence[Link], message: Message) -> None:
     frame = encode(message)
     for link in links:
         link.send(frame)
+
+
+def _give(followers: Sequence[Link], order: Order, step: Step) -> None:
+    for admission in step.admissions:
+        if admission.media and followers:
+            tell(followers, Show(admission.row, admission.media))
+    tell(followers, order)
 
 
 class LeadingPlanner(Planner):
@@ -58,7 +65,7 @@ class LeadingPlanner(Planner):
             return False
         admissions = [(admission.row, admission.computed) for admission in step.admissions]
         order = Order(most, admissions, step.pages, step.rows, step.starts, step.counts, step.tokens)
-        tell(self._earlier, order)
+        _give(self._earlier, order, step)
         self._announced.append(order)
         return True
 
@@ -66,7 +73,7 @@ class LeadingPlanner(Planner):
         if not self._announced:  # as for a step that is run outside the loop
             self.announce(step)
         order = self._announced.popleft()
-        tell(self._beside, order)
+        _give(self._beside, order, step)
         return super().begin(step, order.least_tokens)
 
     def head(self, entries: int) -> Tensor:

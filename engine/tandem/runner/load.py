@@ -23,6 +23,8 @@ from tandem.models.base import Model
 from tandem.models.bert import Bert
 from tandem.models.pooled import Pooled, PooledMaker, Pooler
 from tandem.models.registry import Make, read_config
+from tandem.models.vision.clip import Clip
+from tandem.models.vision.seeing import Seeing
 from tandem.parallel.crew import Crew
 from tandem.parallel.join import join
 from tandem.parallel.ranks import Ranks
@@ -32,7 +34,8 @@ from tandem.runner import memory, tuning
 from tandem.runner.cuts import measure_rank
 from tandem.runner.forward import Forward, sizes_up_to
 from tandem.runner.kernel_cache import use_kernel_cache
-from tandem.runner.pooling import PoolingRunner, decoder_trunk, encoder_trunk
+from tandem.runner.media import MediaBackend, media_bytes, spare_tokens
+from tandem.runner.pooling import PoolingRunner, clip_trunk, decoder_trunk, encoder_trunk
 from tandem.runner.replica import follow, lead
 from tandem.runner.residence import Origin, Residence, open_checkpoint
 from tandem.runner.runner import BaseRunner, Planner, Runner
@@ -143,7 +146,7 @@ def load_model(name: str, settings: EngineSettings, progress: Progress, ranks: R
 
 def make_runner(loaded: Loaded, settings: EngineSettings, progress: Progress) -> BaseRunner:
     model, pooler = loaded.model if isinstance(loaded.model, Pooled) else (loaded.model, None)
-    if isinstance(model, Bert):
+    if isinstance(model, Bert | Clip):
         assert pooler
         return _encoder_runner(loaded, model, pooler, settings)
     planner, residence, capacity = layout = _lay_out(loaded, model, settings, progress)
@@ -171,13 +174,14 @@ def _lay_out(loaded: Loaded, model: Model, settings: EngineSettings, progress: P
         tune_products(parts, settings)
     # Rows take memory by the context, so they are made no longer than any cache could be.
     row_tokens = min(context, memory.free_bytes(device, settings) // page_bytes * page_size + page_size)
-    state = DeviceState(
-        rows, row_tokens, page_size, step_tokens, vocab if ranks.leads else 1, device, kernels
-    )
+    room = step_tokens + spare_tokens(model)
+    state = DeviceState(rows, row_tokens, page_size, room, vocab if ranks.leads else 1, device, kernels)
     parts.padding = state.inputs.slots
     backend = choose_backend(parts, state, page_size, settings, progress)
+    media = MediaBackend(backend, model, state, parts) if isinstance(model, Seeing) else None
 
     free = memory.free_bytes(device, settings) - _working_bytes(parts, vocab, rows, step_tokens)
+    free -= media_bytes(model, parts)
     pages, longest = memory.size_cache(free, page_bytes, page_size, context, device, settings)
     pages, longest = min(ranks.each(pages)), min(ranks.each(min(longest, row_tokens)))
     if longest < context:
@@ -189,6 +193,9 @@ def _lay_out(loaded: Loaded, model: Model, settings: EngineSettings, progress: P
     residence = Residence(parts, pool, loaded.origin, _page_shape(loaded.whole, page_size))
     sizes = longest, vocab, page_size, pages, rows, step_tokens, TILE_TOKENS[device.type]
     capacity = Capacity(residence.fingerprint, *sizes, origin=residence.digest, stages=ranks.sharding.pp)
+    if media:
+        model, backend, residence.encoded = media.model, media, media.encoded
+        capacity = replace(capacity, abilities=Abilities(sight=media.sight))
     planner = Planner(state, backend, Forward(model, state, pool.unbind(1)), kernels, page_size)
     return Layout(planner, residence, capacity)
 
@@ -221,14 +228,16 @@ def _generator(
         ]
         return Pipeline(stages)
 
-    capacity = replace(capacity, abilities=Abilities(processors=processors.names))
+    capacity = replace(capacity, abilities=replace(capacity.abilities, processors=processors.names))
     runner = make(capacity, residence, planner, pipeline)
     runner.warm_up(progress)
     wait([vocabulary])
     return runner
 
 
-def _encoder_runner(loaded: Loaded, model: Bert, pooler: Pooler, settings: EngineSettings) -> PoolingRunner:
+def _encoder_runner(
+    loaded: Loaded, model: Bert | Clip, pooler: Pooler, settings: EngineSettings
+) -> PoolingRunner:
     """An encoder caches nothing, so its pages hold nothing, and there are enough for every row."""
     parts, context = loaded.parts, loaded.context
     step_tokens = max(context, settings.step_tokens or STEP_TOKENS[parts.device.type])
@@ -237,6 +246,8 @@ def _encoder_runner(loaded: Loaded, model: Bert, pooler: Pooler, settings: Engin
     residence = Residence(parts, pool, loaded.origin)
     sizes = context, model.vocab_size, context, len(pool), rows, step_tokens
     capacity = Capacity(residence.fingerprint, *sizes, abilities=pooler.abilities, origin=residence.digest)
+    if isinstance(model, Clip):
+        return PoolingRunner(capacity, residence, partial(clip_trunk, model), pooler)
     return PoolingRunner(capacity, residence, partial(encoder_trunk, model, parts.device), pooler)
 
 

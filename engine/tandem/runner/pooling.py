@@ -13,6 +13,7 @@ from tandem.layers.bidirectional import plan_bidirectional
 from tandem.models.base import Model
 from tandem.models.bert import Bert
 from tandem.models.pooled import Pooler
+from tandem.models.vision.clip import Clip
 from tandem.protocol.options import Options, Result
 from tandem.protocol.status import Capacity
 from tandem.runner.launched import Launched
@@ -81,6 +82,12 @@ def _reports(wishes: list[Pooling], vectors: Tensor) -> list[Report]:
 def decoder_trunk(model: Model, planner: Planner, step: Step) -> tuple[Tensor, Ints]:
     attend, padded, firsts = planner.begin(step)
     return model.hidden(*planner.forward.whole_body(attend, padded)), firsts
+
+
+def clip_trunk(model: Clip, step: Step) -> tuple[Tensor, Ints]:
+    """Each entry is a whole text or one picture, admitted in this step, and gets one row."""
+    inputs = [a.media[0].pixels if a.media else np.frombuffer(a.tokens, "<i4") for a in step.admissions]
+    return model.encode(inputs), np.arange(len(inputs), dtype=np.int32)
 
 
 def encoder_trunk(model: Bert, device: torch.device, step: Step) -> tuple[Tensor, Ints]:

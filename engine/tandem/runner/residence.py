@@ -13,6 +13,7 @@ from torch import Tensor
 
 from tandem.layers.parts import Parts
 from tandem.models.pooled import renamed
+from tandem.runner.media import Encoded
 from tandem.weights import checkpoint
 from tandem.weights.identity import weights_digest
 from tandem.weights.sharded import Sharded, layout, read_sharded, save_sharded, views
@@ -61,6 +62,7 @@ class Residence:
         self.parts, self.pool, self.digest = parts, pool, origin.digest
         self.unused = origin.unused | {"lm_head.weight"}  # a trainer sends it even where it is tied
         self.busy = False  # a command is at work on it
+        self.encoded: Encoded | None = None  # of a model that sees: results of the weights, beside pages
         self._origin = origin
         self._pool_bytes = pool.untyped_storage().nbytes()
         self._buffers, self._places = layout(parts.targets)
@@ -86,6 +88,8 @@ class Residence:
         self.synchronize()
         self._parked = {name: buffer.to("cpu", copy=True) for name, buffer in self._buffers.items()}
         drop_graphs()
+        if self.encoded:
+            self.encoded.forget()
         self._free()
 
     def retake(self) -> None:

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from tandem.config.errors import SetupError
 from tandem.layers.backends.base import Ints
+from tandem.protocol.media import Media
 from tandem.scheduler.step import Admission
 from tandem_kernels import sampling
 from tandem_kernels.rows import RUN_WORDS, Inputs, Rows
@@ -67,6 +68,7 @@ class DeviceState:
         self.last = self.words(rows)  # each entry's last token in the step
         self.inputs = Inputs(*torch.zeros(3, -(-step_tokens // 16) * 16, dtype=torch.int32, device=device))
         self.host_pages: Ints = np.zeros((rows, pages), np.int32)
+        self.arrived: dict[int, tuple[Media, ...]] = {}  # by row, until `runner.media` takes them
         self._queued: list[tuple[int, Ints]] = []
         self._packets = itertools.cycle([Packet(device) for _ in range(3)])
 
@@ -91,6 +93,7 @@ class DeviceState:
         self.write(rows.known, np.array([known], np.int32), row)
         self.write(rows.computed, np.array([computed], np.int32), row)
         self.write(rows.sampling, np.frombuffer(packed, "<i4"), row * sampling.WORDS)
+        self.arrived[row] = admission.media
         if penalties != (0, 0, 1):
             self._count_seen(rows.seen[row], tokens, admission.prompt_len)
 

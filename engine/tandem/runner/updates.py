@@ -64,6 +64,8 @@ class Update:
         assert self.staged
         residence = self._residence
         residence.synchronize()
+        if residence.encoded:
+            residence.encoded.forget()
         weights = residence.weights()
         changed = {name: weights[name] for name in weights if name in self.staged.tensors}
         self.staged.copy_to(changed, lambda _: None, self._readers(self.staged))

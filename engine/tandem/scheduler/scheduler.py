@@ -14,6 +14,7 @@ from collections.abc import Callable
 from tandem.protocol.messages import Ended, Reason
 from tandem.protocol.status import Capacity
 from tandem.scheduler.batch import Batch
+from tandem.scheduler.media import PIXELS_PER_TOKEN, chunk_end
 from tandem.scheduler.paging import Paging
 from tandem.scheduler.queue import WaitQueue
 from tandem.scheduler.request import NO_ROW, Request
@@ -28,6 +29,7 @@ class Scheduler(Paging):
         super().__init__(capacity)
         self._step_tokens, self._tile = capacity.step_tokens, capacity.tile_tokens
         self._whole_prompts = capacity.abilities.encoder
+        self._sight = capacity.abilities.sight
         # With no more rows than a step has tokens, every running request gets a token in every step.
         self._rows = min(capacity.max_running, capacity.step_tokens)
         self._free_rows = list(reversed(range(self._rows)))
@@ -243,7 +245,9 @@ class Scheduler(Paging):
         request.row = row = self._free_rows.pop()
         known = request.tokens.tobytes(), request.prompt_len, request.computed
         generates = request.max_len > request.prompt_len
-        step.admissions.append(Admission(row, *known, request.sampling, request.task, generates))
+        step.admissions.append(
+            Admission(row, *known, request.sampling, request.task, generates, request.media)
+        )
         step.pages.append((row, 0, request.pages.copy()))
         if not request.started:
             request.started = True
@@ -271,6 +275,10 @@ class Scheduler(Paging):
     def _add_chunk(self, request: Request, budget: int, step: Step, batch: Batch) -> int:
         start = request.computed
         end = min(len(request.tokens), start + budget)
+        if request.media and self._sight and not self._whole_prompts:
+            room = self._step_tokens * PIXELS_PER_TOKEN - batch.pixels
+            end, pixels = chunk_end(request.media, start, end, room, self._sight.whole)
+            batch.pixels += pixels
         step.rows.append(request.row)
         step.starts.append(start)
         step.counts.append(end - start)
@@ -280,13 +288,13 @@ class Scheduler(Paging):
         self.advance(request, end)
         if end < len(request.tokens):
             self._chunked = request
-        else:
-            if request is self._chunked:
-                self._chunked = None
-            batch.sampling.append(request)
-            self._decoding[request] = None
-            self._set_check(request)
-        return end - start
+            return budget  # all of it, even if a picture moved the end: only a step's last entry stops short
+        if request is self._chunked:
+            self._chunked = None
+        batch.sampling.append(request)
+        self._decoding[request] = None
+        self._set_check(request)
+        return min(budget, end - start)
 
     def _set_check(self, request: Request) -> None:
         room = min(len(request.pages) * self.page_size, request.max_len - 1)

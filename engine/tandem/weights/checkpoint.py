@@ -11,6 +11,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from tandem.config.errors import SetupError
+from tandem.weights.names import usual_name
 from tandem.weights.source import read_json
 
 READERS = 8
@@ -49,6 +50,7 @@ def stored_tensors(files: list[Path]) -> dict[str, Tensor]:
 def has_own_head(folder: Path) -> bool:
     """Whether it stores an output matrix that differs from the embedding, as merges of tied models may."""
     stored = stored_tensors(sorted(folder.glob("model*.safetensors")))
+    stored = {usual_name(name): tensor for name, tensor in stored.items()}
     head, embedding = stored.get("lm_head.weight"), stored.get("model.embed_tokens.weight")
     return head is not None and embedding is not None and not head.equal(embedding)
 

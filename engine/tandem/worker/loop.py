@@ -32,6 +32,7 @@ from tandem.worker.commands import COMMANDS
 from tandem.worker.engine import Engine, StepRunner
 from tandem.worker.fetches import Fetches
 from tandem.worker.holdings import Store, Watchers
+from tandem.worker.metrics import counter
 from tandem.worker.phases import Phases
 from tandem.worker.restores import Restores
 from tandem.worker.tier_metrics import tier_metrics
@@ -157,6 +158,8 @@ class Loop:
     def metrics(self) -> Iterator[Metric]:
         yield from self.engine.metrics()
         yield from tier_metrics(self)
+        if self.engine.capacity.abilities.sight and (encoded := self.runner.residence.encoded):
+            yield counter("encoded_tokens", "Tokens made from pictures and videos.", encoded.tokens)
 
     def has_page(self, name: bytes) -> bool:
         return any(name in store for store in self._stores)

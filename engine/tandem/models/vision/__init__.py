@@ -1,0 +1,1 @@
+"""Models that take pictures: an encoder for each family, in front of one of our language models."""
