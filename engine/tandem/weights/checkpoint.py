@@ -12,6 +12,8 @@ from torch import Tensor
 
 from tandem.config.errors import SetupError
 from tandem.weights.names import usual_name
+from tandem.weights.gguf.folder import LINK
+from tandem.weights.gguf.tensors import gguf_tensors
 from tandem.weights.source import read_json
 
 READERS = 8
@@ -21,13 +23,15 @@ Read = Callable[[Mapping[str, Tensor]], Tensor]  # from a checkpoint's tensors t
 
 
 def weight_files(folder: Path) -> list[Path]:
+    if (folder / LINK).exists():
+        return [folder / LINK]
     index = folder / "model.safetensors.index.json"
     if index.is_file():
         files = [folder / name for name in sorted(set(read_json(index).get("weight_map", {}).values()))]
     else:
         files = sorted(folder.glob("model*.safetensors")) or sorted(folder.glob("*.safetensors"))
     if not files:
-        raise SetupError(f"{folder} holds no .safetensors file: Tandem reads no other format of weights")
+        raise SetupError(f"{folder} holds no .safetensors file: Tandem reads those, and GGUF files")
     if missing := [file.name for file in files if not file.is_file()]:
         raise SetupError(
             f"{folder} lacks {', '.join(missing)}, which its index lists: copy or fetch it again"
@@ -39,6 +43,9 @@ def stored_tensors(files: list[Path]) -> dict[str, Tensor]:
     """Every tensor of the files by name, as a view of a memory map: no bytes are read yet."""
     tensors: dict[str, Tensor] = {}
     for file in files:
+        if file.name == LINK:
+            tensors |= gguf_tensors(file)
+            continue
         try:
             with safe_open(file, "pt") as stored:
                 tensors |= {name: stored.get_tensor(name) for name in stored.keys()}  # noqa: SIM118

@@ -1,5 +1,6 @@
 """From the `model` that a user names to a folder on this machine. Routers use it too: no torch."""
 
+import glob
 import json
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,8 @@ def model_folder(model: str, weights: bool) -> Path:
     """The folder that holds `model`, fetched from the hub if need be. Without `weights`, it may lack them."""
     folder = Path(model).expanduser()
     if not folder.is_dir():
+        if model.lower().endswith(".gguf") and (folder.is_file() or model.count("/") > 1):
+            return _gguf_folder(model, folder)
         if folder.is_file():
             raise SetupError(f"model {model!r} is a file: name the folder that holds it and its config.json")
         if model.startswith(("/", ".", "~")):
@@ -23,9 +26,22 @@ def model_folder(model: str, weights: bool) -> Path:
         folder = _download(model, TEXT_FILES + WEIGHT_FILES if weights else TEXT_FILES)
     if not (folder / "config.json").is_file():
         raise SetupError(
-            f"model {model!r} has no config.json: Tandem reads checkpoints in transformers' format"
+            f"model {model!r} has no config.json: Tandem reads checkpoints in transformers' format, "
+            f"or one GGUF file, named as {model.rstrip('/')}/FILE.gguf"
         )
     return folder
+
+
+def _gguf_folder(model: str, file: Path) -> Path:
+    """From a path, or from OWNER/NAME/FILE on the hub. Routers need it too, for its tokenizer."""
+    from tandem.weights.gguf.folder import folder_for
+
+    if not file.is_file() and not model.startswith(("/", ".", "~")):
+        owner, name, inside = model.split("/", 2)
+        file = _download(f"{owner}/{name}", [glob.escape(inside)]) / inside
+    if not file.is_file():
+        raise SetupError(f"model file {model!r} does not exist")
+    return folder_for(file)
 
 
 def read_json(path: Path) -> dict[str, Any]:
