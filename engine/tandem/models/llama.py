@@ -108,7 +108,8 @@ class Llama(Decoder):
         @cache
         def rotary(kind: str | None) -> Rotary:
             return Rotary(
-                rotary_angles(config, head_dim, context, parts.device, kind), family.turns_neighbours
+                rotary_angles(config, head_dim, context, parts.device, kind),
+                getattr(config, "turns_neighbours", family.turns_neighbours),
             )
 
         def layer(index: int) -> Layer:
