@@ -155,9 +155,7 @@ class Parts:
 
     def embedding(self, name: str, vocab_size: int, hidden: int) -> Embedding:
         share = self._share(name, vocab_size, hidden, "outputs", 1)
-        weight = self.empty(share.outputs, hidden)
-        self.want(f"{name}.weight", weight, None if share.is_whole else share.weight)
-        return Embedding(weight, vocab_size, self.ranks.tensor)
+        return Embedding(self.format.dense(self, share), vocab_size, self.ranks.tensor)
 
     def logits(self, matrix: str | Embedding, vocab_size: int, hidden: int, norm: Norm) -> Logits:
         """From a matrix of the checkpoint, or tied to the embedding."""

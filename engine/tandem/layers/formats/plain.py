@@ -18,10 +18,13 @@ if TYPE_CHECKING:
 
 
 class Format:
+    name = ""  # of the quantisation, as messages give it
+    meaning: tuple[str, ...] = ()  # what it adds to the fingerprint that names pages
+
     def dense(self, parts: "Parts", share: Share) -> Tensor:
         """[outputs, columns] in the model's type, however the checkpoint stores it."""
         target = parts.empty(share.outputs, len(share.columns))
-        return parts.want(f"{share.name}.weight", target, self.reader(parts, share))
+        return parts.want(f"{share.name}.weight", target, None if share.is_whole else share.weight)
 
     def reader(self, parts: "Parts", share: Share) -> Read:
         """What reads those same values, for a layer that lays them out in its own way."""
