@@ -48,8 +48,8 @@ class RouterSettings(Settings):
         60,
         ge=0,
         le=86_400,
-        description="How long a request waits for a ready worker before it gets 503. In a cluster, where a pod "
-        "may have to start first, it is 900 unless given.",
+        description="How long a request waits for a ready worker before it gets 503. In a cluster, where a "
+        "pod may have to start first, it is 900 unless given.",
     )
     media_networks: str | None = Field(
         None,
