@@ -21,6 +21,7 @@ from tandem.worker.command_runner import STILL, CommandError, Result, Steps, Tab
 
 if TYPE_CHECKING:
     from tandem.runner import updates
+    from tandem.runner.runner import Runner
     from tandem.worker.loop import Loop
 
 Work = Generator[Wait, None, None]
@@ -64,7 +65,7 @@ def resume(loop: "Loop", _: NoArguments) -> None:
 
 @in_turn
 def release(loop: "Loop", _: NoArguments) -> Work:
-    runner = loop.runner
+    runner = _on_one_rank(loop)
     if not runner.residence.released:
         loop.paused = True
         yield from loop.vacate_pool()
@@ -155,6 +156,7 @@ def _commit(loop: "Loop", named: Commit) -> Work:
 
 @in_turn
 def save(loop: "Loop", folder: Folder) -> Work:
+    _on_one_rank(loop)
     if not os.path.isabs(folder.path):
         raise CommandError(f"{folder.path!r:.200} is not an absolute path")
     try:
@@ -163,10 +165,16 @@ def save(loop: "Loop", folder: Folder) -> Work:
         raise CommandError(f"nothing was saved: {error}") from None
 
 
+def _on_one_rank(loop: "Loop") -> "Runner":
+    if loop.runner.residence.parts.ranks.sharding.splits_model:
+        raise CommandError("it is not supported on a worker with `engine.tp`, `pp` or `ep` above 1")
+    return loop.runner
+
+
 def _update(loop: "Loop", name: str) -> "updates.Update":
     from tandem.runner import updates
 
-    runner = loop.runner
+    runner = _on_one_rank(loop)
     if runner.update and runner.update.name != name:
         if not runner.update.abandoned:
             raise CommandError("another update is under way")
