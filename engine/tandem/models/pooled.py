@@ -132,6 +132,8 @@ def renamed(stored: Mapping[str, Tensor], targets: Mapping[str, Tensor]) -> dict
     wanted = {bare(name): name for name in targets}
     # A reader looks its tensors up by the same kind of name as the targets have.
     other = usual_name if all(usual_name(name) == name for name in targets) else str
+    if any(name.startswith("model.layers.") for name in targets):
+        wanted = {name: f"model.{name}" for name in stored if name.startswith("layers.")} | wanted
     return {wanted.get(bare(name), other(name)): tensor for name, tensor in stored.items()}
 
 
