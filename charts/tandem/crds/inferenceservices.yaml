@@ -77,6 +77,13 @@ spec:
                     - float16
                     - float32
                     type: string
+                  quantization:
+                    enum:
+                    - fp8
+                    - int8
+                    - int4
+                    type: string
+                    description: Quantise the weights as they load. A quantised checkpoint needs no setting.
                   maxModelLen:
                     minimum: 2
                     type: integer
@@ -328,6 +335,13 @@ spec:
                         - float16
                         - float32
                         type: string
+                      quantization:
+                        enum:
+                        - fp8
+                        - int8
+                        - int4
+                        type: string
+                        description: Quantise the weights as they load. A quantised checkpoint needs no setting.
                       maxModelLen:
                         minimum: 2
                         type: integer
@@ -499,6 +513,13 @@ spec:
                         - float16
                         - float32
                         type: string
+                      quantization:
+                        enum:
+                        - fp8
+                        - int8
+                        - int4
+                        type: string
+                        description: Quantise the weights as they load. A quantised checkpoint needs no setting.
                       maxModelLen:
                         minimum: 2
                         type: integer
@@ -670,6 +691,13 @@ spec:
                         - float16
                         - float32
                         type: string
+                      quantization:
+                        enum:
+                        - fp8
+                        - int8
+                        - int4
+                        type: string
+                        description: Quantise the weights as they load. A quantised checkpoint needs no setting.
                       maxModelLen:
                         minimum: 2
                         type: integer

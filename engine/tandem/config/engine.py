@@ -18,6 +18,10 @@ class EngineSettings(Settings):
         "auto",
         description="Type of weights and cache. `auto` is the checkpoint's on a GPU, float32 on a CPU.",
     )
+    quantization: Literal["fp8", "int8", "int4"] | None = Field(
+        None,
+        description="Quantise the weights as they load. A quantised checkpoint needs no setting.",
+    )
     max_model_len: int | None = Field(
         None, ge=2, description="Most tokens in a request, prompt and output together. Default: the model's."
     )

@@ -108,9 +108,10 @@ def load_model(name: str, settings: EngineSettings, progress: Progress, ranks: R
         torch.cuda.set_stream(torch.cuda.Stream())
     kernels = _kernels(device, settings)
     progress("reading the config")
-    make, config = read_config(model_folder(name, weights=False), settings.trust_remote_code)
+    folder = model_folder(name, weights=False)
+    make, config = read_config(folder, settings.trust_remote_code)
     dtype, context = _dtype(config, device, settings), _context(make, config, settings)
-    format = choose_format(config, settings)
+    format = choose_format(folder, settings)
 
     def measure(ranks: Ranks) -> tuple[object, Parts]:
         parts = Parts(torch.device("meta"), dtype, kernels, format, ranks)
@@ -122,6 +123,7 @@ def load_model(name: str, settings: EngineSettings, progress: Progress, ranks: R
 
     progress("fetching the weights")
     folder = model_folder(name, weights=True)
+    format = choose_format(folder, settings)  # now the tensors say which matrices are quantised
     parts = Parts(device, dtype, kernels, format, ranks, redundant_experts=settings.redundant_experts)
     if getattr(config, "tie_word_embeddings", False) and has_own_head(folder):
         config.tie_word_embeddings = False  # as transformers has it
@@ -134,7 +136,7 @@ def load_model(name: str, settings: EngineSettings, progress: Progress, ranks: R
     if device.type == "cuda":
         torch.cuda.synchronize()  # the readers' streams write into memory that this one may have used
     stored.copy_to(parts.targets, lambda share: progress(f"loading the weights, {share:.0%}"), parts.readers)
-    meaning: tuple[object, ...] = (dtype,)
+    meaning: tuple[object, ...] = (dtype, *format.meaning)
     if softmaxes := [layer.softmax for layer in whole.attentions]:
         rope = getattr(config, "rope_parameters", None) or {}
         meaning += (sorted(rope.items()), getattr(config, "rms_norm_eps", None), softmaxes)
