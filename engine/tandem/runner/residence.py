@@ -11,6 +11,7 @@ import torch
 import xxhash
 from torch import Tensor
 
+from tandem.config.errors import SetupError
 from tandem.layers.parts import Parts
 from tandem.models.pooled import renamed
 from tandem.runner.media import Encoded
@@ -80,7 +81,14 @@ class Residence:
         """By their names in a checkpoint, wherever they are now."""
         return views(self._parked, self._places) if self._parked else self.parts.targets
 
+    def require_exact_weights(self, action: str) -> None:
+        if name := self.parts.format.name:
+            raise SetupError(
+                f"the model is quantised with {name}, and only unquantised weights can be {action}"
+            )
+
     def save(self, folder: Path) -> None:
+        self.require_exact_weights("saved")
         save_sharded(self.weights(), self.digest, self._origin.folder, folder)
 
     def release(self, drop_graphs: Callable[[], None]) -> None:
