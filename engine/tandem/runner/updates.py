@@ -22,6 +22,8 @@ HASHED_BYTES = 8 << 20  # at a time
 
 class Update:
     def __init__(self, name: str, residence: Residence) -> None:
+        """Raises `SetupError`."""
+        residence.require_exact_weights("updated")
         self.name, self.touched_at = name, monotonic()
         self.staged: Stored | None = None
         self._residence = residence
