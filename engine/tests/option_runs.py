@@ -8,15 +8,19 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from fake_runner import prompt_of
 from tandem.config.engine import EngineSettings
 from tandem.protocol.messages import Sampling, Submit
-from tandem.protocol.options import Options
+from tandem.protocol.options import Options, read_logprobs
 from tandem.protocol.status import Load
 from tandem.router.results import Results
 from tandem.runner.load import load_model, make_runner
 from tandem.scheduler.request import Client
+from tiny_models import reference_model, reference_tokens
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+NEW = 9
+CLOSE = {"atol": 2e-4, "rtol": 0}
 
 
 class Runners:
@@ -86,6 +90,49 @@ def run(engine, asks, until=lambda: False):
         engine.finish()
     assert engine.scheduler.pool.in_use == 0
     return asks
+
+
+def mixed(page):
+    """Every option, at different depths and starts, beside a request with none."""
+    lengths = [3 * page - 4, 2 * page - 2, page - 1, 2 * page, 1]
+    options = [
+        Options(logprobs=5, prompt_logprobs=3, hidden_from=0),
+        Options(logprobs=0, prompt_logprobs=0, prompt_logprobs_from=page + 3),
+        None,
+        Options(logprobs=2, hidden_from=2 * page - 1),
+        Options(logprobs=1, prompt_logprobs=1, hidden_from=0),
+    ]
+    return [Ask(prompt_of(n, vocab=500), NEW, how) for n, how in zip(lengths, options, strict=True)]
+
+
+def check(model, ask):
+    assert ask.ended.reason == "length"
+    assert ask.output == reference_tokens(model, ask.prompt, ask.max_tokens)
+    if not ask.options:
+        return
+    options, results, tokens, length = ask.options, ask.results, ask.prompt + ask.output, len(ask.prompt)
+    with torch.no_grad():
+        exact = reference_model(str(model))(torch.tensor([tokens]), output_hidden_states=True)
+    table = exact.logits[0].log_softmax(1)
+
+    def check_scores(rows, positions, top):
+        for row, position in zip(rows, positions if top is not None else [], strict=True):
+            found, scores = read_logprobs(row), table[position - 1]
+            own = scores[tokens[position]]
+            torch.testing.assert_close(torch.tensor(found.logprob), own, **CLOSE)
+            assert (scores > own + CLOSE["atol"]).sum() < found.rank <= (scores >= own - CLOSE["atol"]).sum()
+            listed = torch.tensor([logprob for _, logprob in found.top])
+            torch.testing.assert_close(listed, scores.topk(top).values, **CLOSE)
+            torch.testing.assert_close(listed, scores[[token for token, _ in found.top]], **CLOSE)
+
+    check_scores(results.logprobs, range(length, len(tokens)), options.logprobs)
+    check_scores(
+        results.prompt_logprobs, range(options.prompt_logprobs_from, length), options.prompt_logprobs
+    )
+    if options.hidden_from is not None:
+        states = exact.hidden_states[-1][0, options.hidden_from : max(length, len(tokens) - 1)]
+        torch.testing.assert_close(floats(results.hidden), states, **CLOSE)
+    assert ask.rows_sent == len(results.logprobs) + len(results.prompt_logprobs) + len(results.hidden)
 
 
 def trained(folder, source, names=None):
