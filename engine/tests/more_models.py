@@ -35,6 +35,7 @@ LATENT = {
         "rope_parameters": {
             "rope_type": "longrope",
             "rope_theta": 1e4,
+            "factor": 1.0,
             "original_max_position_embeddings": 1024,
             "short_factor": [1.0, 1.5, 2.0, 3.0],
             "long_factor": [1.0, 1.5, 2.0, 3.0],

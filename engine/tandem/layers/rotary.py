@@ -14,11 +14,12 @@ MOST_POSITIONS = 1 << 20  # the table has a row for each, and Llama 4 claims ten
 
 def context_limit(config: Any) -> int:
     """The longest request that the model is made for."""
-    rope, trained = config.rope_parameters, int(config.max_position_embeddings)
+    rope, trained = getattr(config, "rope_parameters", None) or {}, int(config.max_position_embeddings)
     if chunked := getattr(config, "dual_chunk_attention_config", None):  # plain attention is right up to here
         return int(chunked["original_max_position_embeddings"])
-    if rope.get("rope_type") == "longrope":
-        return int(rope["original_max_position_embeddings"])
+    for each in (rope, *rope.values()):  # types of layers may each have their own
+        if isinstance(each, dict) and each.get("rope_type") == "longrope":
+            return int(each["original_max_position_embeddings"])
     if rope.get("rope_type") == "yarn" and rope.get("factor"):
         return max(trained, int(rope["factor"] * rope.get("original_max_position_embeddings", trained)))
     return min(trained, MOST_POSITIONS)

@@ -14,6 +14,7 @@ from tandem.models.gpt_oss import gpt_oss
 from tandem.models.llama import Family, Llama, Mlp
 from tandem.models.llama4 import llama4, llama4_within
 from tandem.models.pooled import ENCODER_ARCHITECTURES, PooledMaker, find_pooled
+from tandem.models.vision.families import VISION_TYPES, vision_model
 from tandem.weights.source import read_json
 
 Make = Callable[[Any, int, Parts], Model]  # from transformers' config and the longest request
@@ -55,9 +56,11 @@ ARCHITECTURES: dict[str, Make] = {
 }
 
 
-def read_config(folder: Path) -> tuple[Make | PooledMaker, Any]:
+def read_config(folder: Path, trust_remote_code: bool = False) -> tuple[Make | PooledMaker, Any]:
     """The model's code and its config. A checkpoint that cannot run is refused here, before its weights."""
     raw = read_json(folder / "config.json")
+    if raw.get("model_type") in VISION_TYPES:
+        return vision_model(_config(folder), folder, ARCHITECTURES)
     if raw.get("model_type") == "llama4":
         return llama4_within, _text_config(_config(folder))
     # Among generating models transformers goes by the type, whichever of them the config names.
@@ -69,9 +72,14 @@ def read_config(folder: Path) -> tuple[Make | PooledMaker, Any]:
     found = (find_pooled(str(name), folder, ARCHITECTURES) or ARCHITECTURES.get(name) for name in names)
     make = next(filter(None, found), None)
     if make is None:
+        from tandem.models.fallback.maker import find_fallback  # it imports transformers' models: seconds
+
+        if fallback := find_fallback(raw, folder, trust_remote_code):
+            return fallback
         raise SetupError(
             f"the architecture {names[0]} is not supported; these are: {', '.join(ARCHITECTURES)}, "
-            f"their embedders and classifiers, {', '.join(ENCODER_ARCHITECTURES)}"
+            f"their embedders and classifiers, {', '.join(ENCODER_ARCHITECTURES)}, "
+            "and transformers' other causal language models with standard attention"
         )
     return make, _config(folder)
 
