@@ -177,7 +177,14 @@ BAD = [
     (chat(messages=["hi"]), "`messages.0`"),
     (chat(messages=[{"role": "king", "content": "hi"}]), "`messages.0.role`"),
     (chat(messages=[{"role": "user", "content": [3]}]), "`messages.0.content.0`"),
-    (chat(messages=[{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}]), "`image_url`"),
+    (
+        chat(messages=[{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}]),
+        "image_url.url`",
+    ),
+    (
+        chat(messages=[{"role": "user", "content": [{"type": "image_url", "image_url": "data:,"}]}]),
+        "only text",
+    ),
 ]
 
 

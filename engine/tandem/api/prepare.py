@@ -19,6 +19,7 @@ from tandem.api.schema.generation import Generation
 from tandem.api.stops import Stops
 from tandem.api.token_ids import bad_ids, packed
 from tandem.api.tokenizer import Tokenizer
+from tandem.protocol.media import Media
 from tandem.protocol.messages import Sampling
 from tandem.protocol.options import Options, Processor
 from tandem.router.fleet import Limits
@@ -42,6 +43,7 @@ class Wishes:
     rows: dict[str, int] = field(default_factory=dict)  # the fields of Options that ask for results
     syntax: Syntax | None = None
     grammar: Grammar | None = None
+    media: tuple[Media, ...] = ()
 
 
 class Preparer:
@@ -85,6 +87,7 @@ class Preparer:
                 results=Results(options) if options else None,
                 priority=request.priority,
                 cache_salt=request.cache_salt,
+                media=wishes.media,
             )
             self.choices.append(self._choice(request, stream, ids if wishes.continues_text else (), wishes))
 

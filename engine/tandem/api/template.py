@@ -12,6 +12,8 @@ from typing import Any
 
 from tandem.api.errors import ApiError, unsupported
 from tandem.api.guards.body import decode_inner
+from tandem.api.media.families import Words
+from tandem.api.media.prompt import Placer
 from tandem.api.parsers.reasoning import reasoning_marks
 from tandem.api.parsers.tool_formats import FORMATS, tool_format
 from tandem.api.schema.chat import Message, Templated
@@ -25,11 +27,15 @@ NULL_TEST = re.compile(r"""(content['"\]]*)(?= is (not )?none)""")
 
 
 class Template:
-    def __init__(self, tokenizer: Tokenizer, settings: RouterSettings) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, settings: RouterSettings, words: dict[str, Words] | None = None
+    ) -> None:
+        """`words` are those of a model that sees."""
         self._auto = tokenizer.auto
         self._custom = _custom_template(settings.chat_template) if settings.chat_template else None
         own = self._custom or self._auto.chat_template or ""
         self._source = source = "\n".join(own.values()) if isinstance(own, dict) else own
+        self.placer = Placer(words, tokenizer, source) if words else None
         self._reserved = {
             "messages",
             "conversations",
@@ -44,7 +50,10 @@ class Template:
         self.reads_free_calls = bool(known) or "tools" not in self._words
 
     def render(self, messages: list[Message], given: Templated) -> str:
-        """The text has the special tokens that the model wants: encode it without adding more."""
+        """The text has the special tokens that the model wants: encode it without adding more.
+
+        A model that sees is the exception, and its text has gaps: see `Placer`.
+        """
         if not self._source:
             raise ApiError(
                 "this model has no chat template: use /v1/completions, or set --chat-template", "messages"
@@ -74,6 +83,8 @@ class Template:
                 if self._wants_null:  # newer transformers drop a null, and the template then skips the calls
                     source = self._auto.get_chat_template(self._custom, options["tools"])
                     options["chat_template"] = NULL_TEST.sub(r"\1|default(none)", source)
+                if self.placer:
+                    return self.placer.render(self._auto.apply_chat_template, chat, options)
                 return self._auto.apply_chat_template(chat, tokenize=False, **options)
             except Exception as error:  # a program may raise anything
                 problem = problem or error

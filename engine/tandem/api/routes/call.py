@@ -15,8 +15,12 @@ from tandem.api.errors import ApiError, overloaded, unavailable, unsupported
 from tandem.api.grammar.checker import GrammarChecker
 from tandem.api.guards.body import read_body
 from tandem.api.guards.exchange import exchange_of
+from tandem.api.media.families import processor_template, words_of
+from tandem.api.media.library import Library
+from tandem.api.media.pool import Processed
 from tandem.api.prepare import Preparer
 from tandem.api.schema.base import Addressed, Body, parse
+from tandem.api.schema.content import Link
 from tandem.api.sessions import Sessions
 from tandem.api.shapes.base import Shape
 from tandem.api.template import Template
@@ -44,7 +48,10 @@ class Served:
     def __init__(self, name: str, folder: Path, settings: RouterSettings, dispatcher: Dispatcher) -> None:
         self.name, self.dispatcher = name, dispatcher
         self.tokenizer = Tokenizer(folder)
-        self.template = Template(self.tokenizer, settings)
+        if (words := words_of(folder)) and (template := processor_template(folder)):
+            self.tokenizer.auto.chat_template = template
+        self.template = Template(self.tokenizer, settings, words)
+        self.library = Library(folder, settings) if words else None
         self.defaults = sampling_defaults(folder) if settings.sampling_defaults == "model" else {}
         self.hidden_size = read_json(folder / "config.json").get("hidden_size", 0)
         self.grammars = GrammarChecker()
@@ -115,6 +122,12 @@ class Call:
         return Preparer(
             served.tokenizer, served.defaults, await self.limits("generate"), self.exchange.arrived
         )
+
+    async def media(self, links: list[Link], limits: Limits, salt: str) -> list[Processed]:
+        library, sight = self.served.library, limits.abilities.sight
+        if not (library and sight):
+            raise unsupported(f"this model takes only text: leave the {links[0].kind} out", "messages")
+        return await library.load(links, sight, limits.max_model_len, salt)
 
     async def check_grammars(self, preparer: Preparer) -> None:
         for grammar in preparer.grammars:

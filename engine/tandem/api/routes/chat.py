@@ -1,15 +1,18 @@
 """POST /v1/chat/completions and /v1/responses, which is a chat in other words."""
 
+from functools import partial
+
 from starlette.responses import Response
 
 from tandem.api.errors import ApiError, unsupported
 from tandem.api.grammar.output import Calls, output_grammar
 from tandem.api.guards.body import decode
+from tandem.api.media.pool import Processed
 from tandem.api.parsers.message import Syntax
 from tandem.api.parsers.reasoning import reasoning_after
 from tandem.api.prepare import Preparer, Wishes
 from tandem.api.routes.call import Call, Served
-from tandem.api.schema.chat import ChatRequest, NamedTool
+from tandem.api.schema.chat import ChatRequest, NamedTool, links_of
 from tandem.api.schema.responses import read_responses
 from tandem.api.shapes.chat import ChatShape
 from tandem.api.shapes.responses import ResponsesShape
@@ -34,12 +37,16 @@ async def responses(call: Call) -> Response:
 async def _prepared(call: Call, request: ChatRequest, parsed: bool = False) -> Preparer:
     """With `parsed`, the choices give pieces even where there is nothing to parse."""
     preparer = await call.preparer()
-    await call.work(_prepare, call.served, request, preparer, parsed)
+    links = links_of(request.messages)
+    loaded = await call.media(links, preparer.limits, request.cache_salt) if links else []
+    await call.work(_prepare, call.served, request, preparer, parsed, loaded)
     await call.check_grammars(preparer)
     return preparer
 
 
-def _prepare(served: Served, request: ChatRequest, preparer: Preparer, parsed: bool) -> None:
+def _prepare(
+    served: Served, request: ChatRequest, preparer: Preparer, parsed: bool, loaded: list[Processed]
+) -> None:
     template, calls = served.template, _calls(request)
     if request.top_logprobs and not request.logprobs:
         raise ApiError("`top_logprobs` needs `logprobs: true`", "top_logprobs")
@@ -59,7 +66,15 @@ def _prepare(served: Served, request: ChatRequest, preparer: Preparer, parsed: b
     wishes.grammar = output_grammar(request, served.tokenizer, wishes.syntax, calls)
     if request.logprobs:
         wishes.rows = {"logprobs": request.top_logprobs}
-    preparer.add(request, preparer.tokens(text, request.add_special_tokens), wishes)
+    special, placer, sight = request.add_special_tokens, template.placer, preparer.limits.abilities.sight
+    if placer and "add_special_tokens" not in request.model_fields_set:
+        special = placer.lacks_start(text)
+    if loaded and placer and sight:
+        encode = partial(preparer.tokens, add_special_tokens=special)
+        ids, wishes.media = placer.place(text, links_of(request.messages), loaded, sight, encode)
+    else:
+        ids = preparer.tokens(text, special)
+    preparer.add(request, ids, wishes)
 
 
 def _calls(request: ChatRequest) -> Calls | None:

@@ -5,8 +5,9 @@ from typing import Any
 from msgspec.json import encode
 from starlette.responses import Response
 
-from tandem.api.errors import ApiError
+from tandem.api.errors import ApiError, unsupported
 from tandem.api.routes.call import Call, Served
+from tandem.api.schema.chat import links_of
 from tandem.api.schema.inputs import DetokenizeRequest, TokenizeRequest
 
 MAX_TOKENS = 1 << 18  # or the context, if that is longer
@@ -23,8 +24,12 @@ async def tokenize(call: Call) -> Response:
 def _tokenize(served: Served, request: TokenizeRequest, most: int) -> dict[str, Any]:
     if (request.prompt is None) == (request.messages is None):
         raise ApiError("give either `prompt` or `messages`", "prompt")
+    if links_of(request.messages or []):
+        raise unsupported("this route takes no images or videos: a chat's `usage` counts them", "messages")
     prompt = served.template.render(request.messages, request) if request.messages else request.prompt
     special = not request.messages if request.add_special_tokens is None else request.add_special_tokens
+    if request.messages and request.add_special_tokens is None and (placer := served.template.placer):
+        special = placer.lacks_start(str(prompt))
     answers: list[dict[str, Any]] = []
     room = most
     for text in [prompt] if isinstance(prompt, str) else prompt or []:

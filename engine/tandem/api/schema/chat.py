@@ -2,9 +2,10 @@
 
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import Field, TypeAdapter, field_validator
+from pydantic import Field, ValidatorFunctionWrapHandler, field_validator
 
 from tandem.api.schema.base import Body
+from tandem.api.schema.content import Link, Mixed, join_parts
 from tandem.api.schema.generation import Generation, TopCount
 
 MAX_MESSAGES = 10_000
@@ -51,18 +52,6 @@ class ToolCall(Body):
     function: CalledFunction
 
 
-class TextPart(Body):
-    IGNORED = frozenset({"cache_control"})
-
-    type: Literal["text"]
-    text: str
-
-
-_PARTS: TypeAdapter[list[TextPart]] = TypeAdapter(
-    Annotated[list[TextPart], Field(max_length=MAX_MESSAGES, fail_fast=True)]
-)
-
-
 class Message(Body):
     IGNORED = frozenset({"annotations", "parsed", "provider_specific_fields"})
     SPELLINGS: ClassVar[dict[str, str]] = {"reasoning": "reasoning_content"}
@@ -74,12 +63,14 @@ class Message(Body):
     tool_calls: list[ToolCall] | None = Field(None, max_length=MAX_TOOLS, fail_fast=True)
     tool_call_id: str | None = None
 
-    @field_validator("content", mode="before")
+    @field_validator("content", mode="wrap")
     @classmethod
-    def _join_parts(cls, content: Any) -> Any:
-        if isinstance(content, list):
-            return "\n".join(part.text for part in _PARTS.validate_python(content))
-        return content
+    def _join_parts(cls, content: Any, as_text: ValidatorFunctionWrapHandler) -> Any:
+        return join_parts(content) if isinstance(content, list) else as_text(content)
+
+
+def links_of(messages: list[Message]) -> list[Link]:
+    return [link for one in messages if isinstance(one.content, Mixed) for link in one.content.links]
 
 
 Messages = Annotated[list[Message], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)]

@@ -7,6 +7,7 @@ from pydantic import Field
 from tandem.api.errors import ApiError, unsupported
 from tandem.api.schema.base import Addressed, Body, validate
 from tandem.api.schema.chat import MAX_MESSAGES, MAX_TOOLS, ChatRequest, Function
+from tandem.api.schema.content import Detail
 from tandem.api.schema.generation import Generation
 
 # Chat's fields that mean the same here, and are checked there.
@@ -25,7 +26,13 @@ class Part(Body):
     text: str
 
 
-Content = str | Annotated[list[Part], Field(fail_fast=True)]
+class Picture(Body):
+    type: Literal["input_image"]
+    image_url: str
+    detail: Detail = "auto"
+
+
+Content = str | Annotated[list[Annotated[Part | Picture, Field(discriminator="type")]], Field(fail_fast=True)]
 
 
 class Item(Body):
@@ -111,8 +118,18 @@ def read_responses(given: dict[str, Any]) -> tuple[ResponsesRequest, ChatRequest
     return request, validate(ChatRequest, chat)
 
 
-def _text(content: str | list[Part]) -> str:
-    return content if isinstance(content, str) else "\n".join(part.text for part in content)
+def _text(content: Content) -> str | list[dict[str, Any]]:
+    """As a chat's message has it."""
+    if isinstance(content, str):
+        return content
+    if len(texts := [part.text for part in content if isinstance(part, Part)]) == len(content):
+        return "\n".join(texts)
+    return [
+        {"type": "text", "text": part.text}
+        if isinstance(part, Part)
+        else {"type": "image_url", "image_url": {"url": part.image_url, "detail": part.detail}}
+        for part in content
+    ]
 
 
 def _messages(request: ResponsesRequest) -> list[dict[str, Any]]:

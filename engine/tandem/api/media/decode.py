@@ -1,0 +1,143 @@
+"""From a file's bytes to upright RGB, as a viewer would show it.
+
+The bytes decide the format, whatever type they were sent as. Sizes are checked before any pixel is decoded.
+"""
+
+import binascii
+import bisect
+import io
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+from urllib.parse import unquote_to_bytes
+
+import numpy as np
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+from tandem.api.media.fetch import BadMedia
+
+FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")  # some of the others start programs
+MAX_PIXELS = 52_000_000  # a phone's 50 megapixels have room
+MAX_ASPECT = 200  # a processor that scales up the short side would need gigabytes for more
+MAX_FRAME_PIXELS = 4096 * 2304
+MAX_FRAMES = 108_000  # an hour at 30 a second
+URL_SAFE = bytes.maketrans(b"-_", b"+/")
+
+
+def from_data_url(url: bytes) -> bytes:
+    head, comma, data = url.partition(b",")
+    if not comma:
+        raise BadMedia("a data: URL needs a comma before its data")
+    if b"%" in data:
+        data = unquote_to_bytes(data)
+    if not head.lower().rstrip().endswith(b";base64"):
+        return data
+    data = data.translate(URL_SAFE, b" \t\r\n").rstrip(b"=")
+    try:
+        return binascii.a2b_base64(data + b"=" * (-len(data) % 4), strict_mode=True)
+    except binascii.Error as error:
+        raise BadMedia(f"its base64 is not valid: {error}") from None
+
+
+def open_picture(data: bytes) -> Image.Image:
+    """The first frame, if it has several."""
+    Image.init()
+    known = [name for name in FORMATS if name in Image.OPEN]
+    try:
+        with warnings.catch_warnings(action="ignore"):  # of sizes, for which the limit here is lower
+            image = Image.open(io.BytesIO(data), formats=known)
+            _check_size(*image.size, MAX_PIXELS)
+            image.load()
+            ImageOps.exif_transpose(image, in_place=True)
+            return _rgb(image)
+    except BadMedia:
+        raise
+    except Image.DecompressionBombError:
+        raise BadMedia(f"its pixels are over the limit of {MAX_PIXELS:,}") from None
+    except UnidentifiedImageError:
+        raise BadMedia(f"it is corrupt, or in none of the formats {', '.join(known)}") from None
+    except Exception as error:  # decoders share no exception type
+        raise BadMedia(f"it is corrupt: {error!s:.200}") from None
+
+
+def _check_size(width: int, height: int, most: int) -> None:
+    if width * height > most:
+        raise BadMedia(f"its {width}x{height} pixels are over the limit of {most:,}")
+    if not 0 < max(width, height) <= MAX_ASPECT * min(width, height):
+        raise BadMedia(f"its {width}x{height} pixels are over the limit of {MAX_ASPECT} to 1 in shape")
+
+
+def _rgb(image: Image.Image) -> Image.Image:
+    if image.mode.startswith("I"):  # 16 bits of grey, which `convert` would clip
+        image = Image.fromarray((np.asarray(image) >> 8).clip(0, 255).astype(np.uint8))
+    if not image.has_transparency_data:
+        return image if image.mode == "RGB" else image.convert("RGB")
+    image = image if image.mode == "RGBA" else image.convert("RGBA")
+    white = Image.new("RGB", image.size, "white")
+    white.paste(image, mask=image)
+    return white
+
+
+class Video:
+    """An MP4, MOV, WebM or Matroska file. Only what leads up to the chosen frames is decoded."""
+
+    def __init__(self, data: bytes) -> None:
+        import av
+
+        # The format is never left to FFmpeg: some, such as playlists, have it open other files and URLs.
+        if data[4:8] in (b"ftyp", b"moov", b"mdat", b"wide", b"free"):
+            kind = "mp4"
+        elif data.startswith(b"\x1a\x45\xdf\xa3"):
+            kind = "matroska"
+        else:
+            raise BadMedia("it is corrupt, or in none of the formats MP4, MOV, WebM, Matroska")
+        self._errors = (av.FFmpegError, UnicodeError)
+        limit = {"max_pixels": str(2 * MAX_FRAME_PIXELS)}  # a frame may be larger than the header says
+        try:
+            self._file: Any = av.open(io.BytesIO(data), format=kind, options=limit)
+            if not self._file.streams.video or not self._file.streams.video[0].codec_context:
+                raise BadMedia("it has no video track that can be decoded")
+            track: Any = self._file.streams.video[0]
+            self._track = track
+            track.codec_context.options = limit
+            _check_size(track.codec_context.width, track.codec_context.height, MAX_FRAME_PIXELS)
+            self._times, self._keys = self._index()
+        except self._errors as error:
+            raise BadMedia(f"it is corrupt: {error!s:.200}") from None
+        self.frames = count = len(self._times)
+        span = float((self._times[-1] - self._times[0]) * track.time_base)
+        self.seconds = span * count / (count - 1) if span else 1.0
+
+    def _index(self) -> tuple[list[int], list[int]]:
+        """When each frame is shown, and each key frame."""
+        times, keys = [], []
+        for number, packet in enumerate(self._file.demux(self._track)):
+            if number > MAX_FRAMES:  # the last packet is an empty one
+                raise BadMedia(f"its frames are over the limit of {MAX_FRAMES:,}")
+            if packet.pts is not None and not packet.is_discard:
+                times.append(packet.pts)
+                keys += [packet.pts] * packet.is_keyframe
+        if not times:
+            raise BadMedia("it is corrupt: it has no frame")
+        return sorted(times), sorted(keys)
+
+    def sample(self, count: int, shrink: Callable[[Image.Image], np.ndarray]) -> list[np.ndarray]:
+        """The middle frame of each of `count` equal parts. Only one at a time is held at its full size."""
+        wanted = [self._times[(2 * part + 1) * self.frames // (2 * count)] for part in range(count)]
+        try:
+            frames = self._frames_at(wanted)
+            return [shrink(frame.to_image().rotate(frame.rotation, expand=True)) for frame in frames]
+        except self._errors as error:
+            raise BadMedia(f"it is corrupt: {error!s:.200}") from None
+
+    def _frames_at(self, times: list[int]) -> Iterator[Any]:
+        frame: Any = None
+        for time in times:
+            if frame is None or bisect.bisect(self._keys, time) > bisect.bisect(self._keys, frame.pts):
+                self._file.seek(time, stream=self._track)
+                frame, frames = None, self._file.decode(self._track)
+            while frame is None or frame.pts is None or frame.pts < time:
+                if (frame := next(frames, None)) is None:
+                    raise BadMedia("it is corrupt: a frame that it lists cannot be decoded")
+            _check_size(frame.width, frame.height, MAX_FRAME_PIXELS)
+            yield frame

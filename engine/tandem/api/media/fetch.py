@@ -1,0 +1,146 @@
+"""The bytes behind a URL that a client names, within limits of time, size and redirects.
+
+A client must not reach through the router what it cannot reach by itself. The guard stands where a socket is
+made, so it sees the very address that will be dialled: after resolution, and on every redirect.
+"""
+
+import asyncio
+import os
+import socket
+import stat
+from collections.abc import Sequence
+from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network, ip_address, ip_network
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote, urlsplit
+
+import aiohttp
+from aiohttp.abc import AbstractResolver
+
+from tandem.config.errors import SetupError
+
+SECONDS = 20.0
+MAX_BYTES = 64 << 20
+MAX_REDIRECTS = 3
+HEADERS = {"Accept-Encoding": "identity", "User-Agent": "tandem"}
+NAT64 = IPv6Network("64:ff9b::/96")
+AZURE_HOST = IPv4Address("168.63.129.16")  # a public address, but each machine's own platform answers it
+
+Network = IPv4Network | IPv6Network
+
+
+class BadMedia(ValueError):
+    """Its text goes to the client, after the name of the picture or video."""
+
+
+def parse_networks(text: str | None) -> list[Network]:
+    try:
+        return [ip_network(part.strip(), strict=False) for part in (text or "").split(",") if part.strip()]
+    except ValueError as error:
+        raise SetupError(
+            f"--media-networks takes networks such as 10.0.0.0/8, with commas: {error}"
+        ) from None
+
+
+def is_allowed(host: str, networks: Sequence[Network]) -> bool:
+    """Whether a numeric address is public, or in one of the deployer's networks."""
+    try:
+        address = ip_address(host)
+    except ValueError:  # such as 0x7f.1, which the system would still dial
+        return False
+    if isinstance(address, IPv6Address):  # some are IPv4 addresses in a wrapping
+        translated = IPv4Address(address.packed[12:]) if address in NAT64 else None
+        address = address.ipv4_mapped or address.sixtofour or translated or address
+    if any(address in network for network in networks):
+        return True
+    special = address.is_multicast or address.is_reserved or getattr(address, "is_site_local", False)
+    return address.is_global and not special and address != AZURE_HOST
+
+
+class Fetcher:
+    def __init__(
+        self,
+        networks: Sequence[Network] = (),
+        folder: Path | None = None,
+        resolver: AbstractResolver | None = None,
+        seconds: float = SECONDS,
+    ) -> None:
+        if folder and not folder.is_dir():
+            raise SetupError(f"--media-dir {folder} is not a folder")
+        self._networks, self._folder = networks, folder and folder.resolve()
+        self._resolver, self._seconds = resolver, seconds
+
+    async def fetch(self, url: str) -> bytes:
+        scheme = url[:8].partition(":")[0].lower()
+        if scheme == "file":
+            return await asyncio.to_thread(self._read, url)
+        if scheme not in ("http", "https"):
+            raise BadMedia("its URL must begin with https://, http:// or data:")
+        refused = []
+
+        def guarded(address: tuple[Any, ...]) -> socket.socket:
+            family, kind, protocol, _, (host, *_) = address
+            if not is_allowed(host, self._networks):
+                refused.append(host)
+                raise PermissionError(host)
+            return socket.socket(family, kind, protocol)
+
+        # A session of its own, so that no client's cookies or connections serve another.
+        connector = aiohttp.TCPConnector(resolver=self._resolver, socket_factory=guarded)
+        try:
+            async with (
+                asyncio.timeout(self._seconds),
+                aiohttp.ClientSession(connector=connector, headers=HEADERS, auto_decompress=False) as session,
+                session.get(url, max_redirects=MAX_REDIRECTS + 1) as response,
+            ):
+                return await _body(response)
+        except BadMedia:
+            raise
+        except TimeoutError:
+            raise BadMedia(f"fetching it is over the limit of {self._seconds:g} s") from None
+        except aiohttp.TooManyRedirects:
+            raise BadMedia(f"its redirects are over the limit of {MAX_REDIRECTS}") from None
+        except (aiohttp.InvalidURL, aiohttp.NonHttpUrlClientError, UnicodeError):
+            raise BadMedia("its URL, or one that it redirects to, is no valid HTTP URL") from None
+        except (aiohttp.ClientError, OSError, ValueError) as error:
+            if refused:  # which is not told: it would map the names of the network behind the router
+                cause = "its host has a private, loopback or link-local address"
+                raise BadMedia(f"{cause}: send it as a data: URL, or set --media-networks") from None
+            raise BadMedia(f"it could not be fetched: {error!s:.200}") from None
+
+    def _read(self, url: str) -> bytes:
+        if self._folder is None:
+            raise BadMedia("local files are refused: send it as a data: URL, or set --media-dir")
+        try:
+            parts = urlsplit(url)
+            path = Path(os.path.realpath(unquote(parts.path)))
+            if parts.netloc in ("", "localhost") and path.is_relative_to(self._folder):
+                # Without O_NONBLOCK, opening a pipe would wait for a writer.
+                with open(
+                    path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)
+                ) as file:
+                    about = os.fstat(file.fileno())
+                    if stat.S_ISREG(about.st_mode):
+                        _check_size(about.st_size)
+                        return file.read(MAX_BYTES)
+        except BadMedia:
+            raise
+        except (OSError, ValueError):
+            pass
+        raise BadMedia("it is no readable file under --media-dir")
+
+
+async def _body(response: aiohttp.ClientResponse) -> bytes:
+    if response.status != 200:
+        raise BadMedia(f"its server answered with the status {response.status}")
+    _check_size(response.content_length or 0)
+    parts, size = [], 0
+    async for part in response.content.iter_any():
+        parts.append(part)
+        _check_size(size := size + len(part))
+    return b"".join(parts)
+
+
+def _check_size(size: int) -> None:
+    if size > MAX_BYTES:
+        raise BadMedia(f"it is over the limit of {MAX_BYTES >> 20} MiB")
