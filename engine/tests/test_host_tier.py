@@ -71,6 +71,32 @@ def test_a_page_that_is_asked_for_while_its_copy_is_in_flight(monkeypatch):
         assert ask(link, DOCUMENT) == (20, 0) and link.load("host_hit_tokens") == 20
 
 
+def test_others_run_during_a_write_back(monkeypatch):
+    with tiered(pages=16, policy="back") as link:
+        ask(link, DOCUMENT), ask(link, other := prompt_of(21, seed=2))
+        began, go = hold(monkeypatch, link, "store")
+        large = link.submit(prompt_of(43, seed=3), 1, priority=1)  # needs the document's five pages too
+        assert began.wait(60)
+        assert link.result(link.submit([1, 2], 3)) == expected([1, 2], 3) and not link.tokens[large]
+        go.set()
+        assert link.result(large) == expected(prompt_of(43, seed=3), 1)
+        assert ask(link, other) == ask(link, DOCUMENT) == (20, 0) and link.load("host_hit_tokens") >= 20
+
+
+def test_write_back_saves_the_pages_that_a_growing_answer_takes():
+    with tiered(pages=128, policy="back") as link:
+        ask(link, DOCUMENT)
+        writer = link.loop.host._writer  # as on a device, a copy is shorter than a step
+
+        def at_once(copy):
+            (done := writer.submit(copy)).result()
+            return done
+
+        link.loop.host._writer = SimpleNamespace(submit=at_once)
+        link.result(link.submit([1], 510))
+        assert ask(link, DOCUMENT) == (20, 0) and link.load("host_hit_tokens") == 20
+
+
 def test_others_run_during_a_load_and_those_with_its_prefix_share_it(monkeypatch):
     with tiered(pages=16) as link:
         ask(link, DOCUMENT), push_out(link)

@@ -112,8 +112,7 @@ class Ownership(RuleBasedStateMachine):
         self.threads = [ManualThread() for _ in range(4)]
         self.host._loaders, self.disk._loader, self.disk._writer = self.threads[:3]
         self.disk._readers = AtOnce()
-        if policy != "back":  # there the loop waits for the copy
-            self.host._writer = self.threads[3]
+        self.host._writer = self.threads[3]
         self.restores = Restores(self.scheduler, self.host, self.tier, Speed(), lambda call: call())
         self.loans, self.reader = Loans(self.scheduler, self.host), Reader()
 

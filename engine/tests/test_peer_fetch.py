@@ -100,6 +100,7 @@ def test_workers_full_of_leases_for_each_other_do_not_hang(monkeypatch):
 
 
 def test_pages_of_a_lease_that_ended_during_the_read_are_discarded(pair, monkeypatch):
+    monkeypatch.setattr(loop, "ABORTED_SECONDS", 0)
     prefill, decode = pair
     failures = decode.metric("failed_transfers_total")
     arrived, go = hold_reads(monkeypatch, decode)
@@ -111,6 +112,23 @@ def test_pages_of_a_lease_that_ended_during_the_read_are_discarded(pair, monkeyp
     assert split.result() == expected(prompt_of(10, seed=3), 4)
     assert split.reused == (0, 0)
     assert decode.metric("failed_transfers_total") == failures + 1
+
+
+def test_a_disconnect_is_no_failed_transfer_even_if_the_source_hears_of_it_first(pair, monkeypatch):
+    monkeypatch.setattr(loop, "ABORTED_SECONDS", 600)
+    prefill, decode = pair
+    failures, fetched = decode.metric("failed_transfers_total"), decode.load("fetched_tokens")
+    arrived, go = hold_reads(monkeypatch, decode)
+    split = Split(prefill, decode, prompt_of(10, seed=11), 4)
+    assert arrived.wait(60)
+    prefill.send(Abort(split.prefill_id))
+    prefill.command("role", role="mixed")  # so the abort has been read
+    go.set()
+    wait_until(lambda: decode.load("fetched_tokens") > fetched or decode.loop.fetches.failures > failures)
+    decode.send(Abort(split.decode_id))
+    for link in pair:
+        link.wait_for_free_pages()
+    assert decode.metric("failed_transfers_total") == failures
 
 
 def test_an_abort_during_a_read_frees_the_pages_only_after_it(pair, monkeypatch):

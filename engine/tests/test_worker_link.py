@@ -107,7 +107,8 @@ def test_a_closed_link_frees_its_requests_and_leases():
         link.wait_for_free_pages()
 
 
-def test_a_draining_worker_finishes_its_requests_and_refuses_new_ones():
+def test_a_draining_worker_finishes_its_requests_and_refuses_new_ones(monkeypatch):
+    monkeypatch.setattr("tandem.worker.loop.QUIET_SECONDS", 0.0)
     with running(runner := FakeRunner().gate()) as link:
         first = link.submit([1], 200)
         wait_until(lambda: runner.pending)

@@ -10,18 +10,21 @@ from typing import cast
 
 from tandem.cache.eviction import EvictionPolicy, LikeliestToReturn
 
+PAGES_PER_KEPT_FREE = 32  # with `on_evict`: running requests grow into these while others are being saved
+
 
 class PagePool:
     def __init__(self, pages: int, policy: EvictionPolicy | None = None) -> None:
         self.size = pages
         self.in_use = 0
-        self.lent = 0  # pages that `on_idle` took, which are about to come back
+        self.lent = 0  # pages that `on_idle` or `on_evict` took, which are about to come back
         self.was_hit = bytearray(pages)  # since it was allocated
         self.changed: MutableSequence[bytes] | None = None  # gets each name that appears or goes
         # Offered the named pages that lose their last holder, in the order of their prefix. If it says True
         # it holds them, until `give_back`.
         self.on_idle: Callable[[list[int], int | None], bool] | None = None
-        self.on_evict: Callable[[list[int]], None] | None = None  # the last chance to read them
+        # Offered the cached pages that are to be freed next, in the same way. It holds them until `give_up`.
+        self.on_evict: Callable[[list[int]], bool] | None = None
         self._policy = policy or LikeliestToReturn(pages)
         self._holders = [0] * pages
         self._names: list[bytes | None] = [None] * pages
@@ -64,27 +67,37 @@ class PagePool:
         return pages
 
     def claim(self, cached: list[int], total: int, spare: int = 0) -> list[int] | None:
-        """Hold `cached`, and new pages after them up to `total`; or nothing, unless `spare` pages remain."""
+        """Hold `cached`, and new pages after them up to `total`; or nothing, unless `spare` pages remain.
+
+        It also gives nothing while `on_evict` holds pages that it needs.
+        """
         holders, was_hit = self._holders, self.was_hit
         missing = total - len(cached)
         if missing + [holders[page] for page in cached].count(0) + spare > self.available:
             return None
+        if self.on_evict and self.free < missing <= self.free + self.lent:
+            return None
         self.share(cached)
+        if self.on_evict and self.free < missing:
+            self._start_freeing(missing)
+            if self.free < missing:
+                self._cache(self._drop_holder(cached), None)
+                return None
         for page in cached:
             was_hit[page] = True
         return cached + self.allocate(missing)
 
     def allocate(self, count: int) -> list[int]:
-        """Hold `count` new pages, which must be available."""
+        """Hold `count` new pages, which must be available. Any that it must evict pass `on_evict` by."""
         pages = [self._free.pop() for _ in range(min(count, len(self._free)))]
         if evicted := self._policy.evict(count - len(pages)):
-            if self.on_evict:
-                self.on_evict(evicted[::-1])
             self._forget(evicted)
             pages += evicted
         for page in pages:
             self._holders[page], self.was_hit[page] = 1, False
         self.in_use += count
+        if self.on_evict and self.free + self.lent < self.size // (2 * PAGES_PER_KEPT_FREE):
+            self._start_freeing(0)
         pages.sort()  # neighbours move between tiers in one copy
         return pages
 
@@ -119,6 +132,14 @@ class PagePool:
         self.lent -= len(pages)
         self._cache(self._drop_holder(pages), output_tokens)
 
+    def give_up(self, pages: list[int]) -> None:
+        """Free what `on_evict` took, but for the pages that have found another holder meanwhile."""
+        self.lent -= len(pages)
+        idle = self._drop_holder(pages)
+        self._forget(idle)
+        self._free += idle
+        self.in_use -= len(idle)
+
     def flush(self) -> int:
         """Forget every name, and say how many. Held pages stay with their holders."""
         named = list(self._by_name.values())
@@ -127,6 +148,18 @@ class PagePool:
         self._free += idle
         self._forget(named)
         return len(named)
+
+    def _start_freeing(self, count: int) -> None:
+        """Have so many pages free soon, and some to spare."""
+        assert self.on_evict
+        wanted = min(count + self.size // PAGES_PER_KEPT_FREE - self.lent, self.available) - self.free
+        if pages := self._policy.evict(wanted)[::-1]:
+            for page in pages:
+                self._holders[page] = 1
+            self.in_use += len(pages)
+            self.lent += len(pages)
+            if not self.on_evict(pages):
+                self.give_up(pages)
 
     def _drop_holder(self, pages: list[int]) -> list[int]:
         """Frees those with no holder and no name. Returns those with no holder but a name, deepest first."""

@@ -84,22 +84,24 @@ class HostTier:
         if self._policy == "selective":
             known = zip(pages, self._device.names_of(pages), strict=True)
             wanted = [page for page, name in known if self._device.was_hit[page] or name in self.pool]
-        copy, ended = self._begin(wanted, output_tokens)
+        return self._write(wanted, output_tokens, partial(self._device.give_back, pages, output_tokens))
+
+    def _write_back(self, pages: list[int]) -> bool:
+        return self._write(pages, 0, partial(self._device.give_up, pages))
+
+    def _write(self, pages: list[int], output_tokens: int | None, then: Callable[[], None]) -> bool:
+        """False if no page needs a copy. Otherwise `then` is called when the copy has ended."""
+        copy, ended = self._begin(pages, output_tokens)
         if copy is None:
             ended(True)
             return False
 
-        def give_back(worked: bool) -> None:
+        def copied(worked: bool) -> None:
             ended(worked)
-            self._device.give_back(pages, output_tokens)
+            then()
 
-        self._then(self._writer.submit(copy), give_back)
+        self._then(self._writer.submit(copy), copied)
         return True
-
-    def _write_back(self, pages: list[int]) -> None:
-        """The pages are about to be written, so the loop waits. The step in flight goes on meanwhile."""
-        copy, ended = self._begin(pages, 0)
-        ended(copy is None or _worked(self._writer.submit(copy)))
 
     def _begin(
         self, pages: list[int], output_tokens: int | None

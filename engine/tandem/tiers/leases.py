@@ -8,6 +8,7 @@ Everything here runs on the loop's thread, except `find`.
 
 from dataclasses import dataclass, field
 from functools import partial
+from math import inf
 from time import monotonic
 
 from tandem.cache.names import content_name
@@ -27,6 +28,7 @@ class Lease:
     tokens: int = 0
     pages: list[int] = field(default_factory=list)
     grown_at: float = 0.0
+    aborted_at: float = inf
 
 
 class Leases:
@@ -74,11 +76,23 @@ class Leases:
             self.handle(reader, Release(name))
 
     def abort(self, client: Client, request_id: int) -> None:
+        """Its reader is aborted too, on another link, and would count a failure if it heard from here first.
+
+        So the lease is left for the reader to release, or for `revoke_aborted`.
+        """
         if lease := self._by_request.get((client, request_id)):
-            self._revoke(lease)
+            if lease.name in self._readers:
+                lease.aborted_at = min(lease.aborted_at, monotonic())
+            else:
+                self._revoke(lease)
 
     def client_left(self, client: Client) -> None:
         for lease in [lease for lease in self._by_name.values() if lease.request.client is client]:
+            self.abort(client, lease.request.id)
+
+    def revoke_aborted(self, seconds: float) -> None:
+        before = monotonic() - seconds
+        for lease in [lease for lease in self._by_name.values() if lease.aborted_at < before]:
             self._revoke(lease)
 
     def expire(self, seconds: float) -> None:

@@ -7,19 +7,15 @@ is missing by then, for whatever cause, is computed. Its pages are never release
 Everything here runs on the loop's thread.
 """
 
-import logging
 from collections import deque
 from dataclasses import dataclass, field
-from functools import partial
 from time import monotonic
 
 from tandem.cache.names import content_name
 from tandem.protocol.messages import Source
 from tandem.scheduler.request import Request
 from tandem.scheduler.scheduler import Scheduler
-from tandem.tiers.tier import Post, Tier, Wanted
-
-log = logging.getLogger(__name__)
+from tandem.tiers.tier import Listener, Post, Tier, Wanted
 
 OFFER_SECONDS = 5.0  # the first token proves that the prompt is computed, so its offer must be close behind
 
@@ -39,16 +35,15 @@ class _Fetch:
     followers: "list[_Fetch]" = field(default_factory=list)
 
 
-class Fetches:
+class Fetches(Listener):
     def __init__(self, scheduler: Scheduler, tier: Tier, post: Post) -> None:
+        super().__init__(post)
         self._scheduler = scheduler
-        self._post = post
         self._by_request: dict[Request, _Fetch] = {}
         self._by_wanted: dict[Wanted, _Fetch] = {}
         self._need_pages: deque[_Fetch] = deque()
         self._leaders: dict[bytes, _Fetch] = {}
-        self._warned_at = float("-inf")
-        self.fetched_tokens = self.failures = 0
+        self.fetched_tokens = 0
         self.tier = tier
 
     def __len__(self) -> int:
@@ -108,17 +103,6 @@ class Fetches:
         for fetch in list(self._by_request.values()):
             if fetch.resumed_at is not None and fetch.resumed_at < before and fetch.offered < fetch.length:
                 self._on_lost(fetch.wanted, "the source does not offer the pages")
-
-    # The tier's `Listener`, called from its threads.
-
-    def offered(self, wanted: Wanted, tokens: int) -> None:
-        self._post(partial(self._on_offer, wanted, tokens))
-
-    def lost(self, wanted: Wanted, why: str) -> None:
-        self._post(partial(self._on_lost, wanted, why))
-
-    def read_ended(self, wanted: Wanted, error: str | None) -> None:
-        self._post(partial(self._on_read, wanted, error))
 
     def _on_offer(self, wanted: Wanted, tokens: int) -> None:
         fetch = self._by_wanted.get(wanted)
@@ -199,10 +183,4 @@ class Fetches:
             del self._leaders[name]
         self._need_pages += fetch.followers
         if failure:
-            self.failures += 1
-            if monotonic() > self._warned_at + 1:  # a dead peer fails hundreds at once
-                self._warned_at = monotonic()
-                source = fetch.wanted.source
-                log.warning(
-                    "computing what could not be fetched from %r: %s", (source.host, source.port), failure
-                )
+            self._count_failure(fetch.wanted, failure)

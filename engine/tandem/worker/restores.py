@@ -18,7 +18,7 @@ from tandem.scheduler.request import Request
 from tandem.scheduler.scheduler import Scheduler
 from tandem.tiers.host import HostTier
 from tandem.tiers.speed import Speed
-from tandem.tiers.tier import Post, Tier, Wanted
+from tandem.tiers.tier import Listener, Post, Tier, Wanted
 
 log = logging.getLogger(__name__)
 
@@ -35,22 +35,16 @@ class _Borrowing:
     reading: int = 0  # pages
 
 
-class Restores:
+class Restores(Listener):
     def __init__(
         self, scheduler: Scheduler, host: HostTier | None, peers: Tier, prefill: Speed, post: Post
     ) -> None:
-        self._scheduler, self._host, self._peers, self._prefill, self._post = (
-            scheduler,
-            host,
-            peers,
-            prefill,
-            post,
-        )
+        super().__init__(post)
+        self._scheduler, self._host, self._peers, self._prefill = scheduler, host, peers, prefill
         # By the first page that a restore lacks: the requests that lack it too, and wait to share it.
         self._followers: dict[bytes, list[Request]] = {}
         self._borrowings: dict[Wanted, _Borrowing] = {}
-        self._warned_at = float("-inf")
-        self.host_tokens = self.disk_tokens = self.fetched_tokens = self.skipped = self.failures = 0
+        self.host_tokens = self.disk_tokens = self.fetched_tokens = self.skipped = 0
         scheduler.restore = self._start
 
     def borrow(self, peer: Peer, names: list[bytes], pages: list[int], done: Done) -> None:
@@ -118,17 +112,6 @@ class Restores:
         for waiting in (request, *reversed(followers)):
             scheduler.restored(waiting)
 
-    # The peers' `Listener`, called from their threads.
-
-    def offered(self, wanted: Wanted, tokens: int) -> None:
-        self._post(partial(self._on_offer, wanted, tokens))
-
-    def lost(self, wanted: Wanted, why: str) -> None:
-        self._post(partial(self._on_lost, wanted, why))
-
-    def read_ended(self, wanted: Wanted, error: str | None) -> None:
-        self._post(partial(self._end, wanted, error))
-
     def _on_offer(self, wanted: Wanted, tokens: int) -> None:
         borrowing = self._borrowings.get(wanted)
         if borrowing and not borrowing.reading:
@@ -136,24 +119,19 @@ class Restores:
                 borrowing.reading = len(pages)
                 self._peers.read(wanted, 0, pages)
             else:
-                self._end(wanted, None)
+                self._on_read(wanted, None)
 
     def _on_lost(self, wanted: Wanted, why: str) -> None:
         if (borrowing := self._borrowings.get(wanted)) and not borrowing.reading:
-            self._end(wanted, why)
+            self._on_read(wanted, why)
 
-    def _end(self, wanted: Wanted, error: str | None) -> None:
+    def _on_read(self, wanted: Wanted, error: str | None) -> None:
         borrowing = self._borrowings.pop(wanted)
         self._peers.close(wanted)
         count = 0 if error else borrowing.reading
         self.fetched_tokens += count * self._scheduler.page_size
         if error:
-            self.failures += 1
-            if monotonic() > self._warned_at + 1:  # a dead peer fails hundreds at once
-                self._warned_at = monotonic()
-                log.warning(
-                    "no pages from the cache of %r: %s", (wanted.source.host, wanted.source.port), error
-                )
+            self._count_failure(wanted, error)
         borrowing.done(count)
 
 
