@@ -1,6 +1,7 @@
 """Requests with options, run in this process and gathered as a router gathers them."""
 
 import shutil
+import time
 from array import array
 from dataclasses import dataclass, field
 
@@ -79,8 +80,11 @@ def run(engine, asks, until=lambda: False):
     for request in requests:
         engine.scheduler.add(request)
     while client.requests and not until():
-        if not engine.turn() and engine.in_flight:
-            engine.finish()
+        if not engine.turn():
+            if engine.in_flight:
+                engine.finish()
+            else:
+                time.sleep(0.0001)  # or a grammar's thread would wait for the interpreter
         output = client.take(Load())
         for id, ask in enumerate(asks):
             ask.take(id, output)

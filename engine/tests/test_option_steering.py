@@ -10,7 +10,7 @@ from llguidance import LLMatcher
 from tokenizers import Tokenizer
 
 from fake_runner import prompt_of
-from option_runs import DEVICES, Ask, Runners, one_thread, run  # noqa: F401
+from option_runs import DEVICES, Ask, Runners, floats, one_thread, run  # noqa: F401
 from tandem.config.errors import SetupError
 from tandem.protocol.messages import Sampling, Submit
 from tandem.protocol.options import MAX_GRAMMAR_BYTES, Options, Processor, read_logprobs
@@ -261,6 +261,52 @@ def test_a_request_with_slow_masks_sits_out_the_steps_of_others(engine, monkeypa
     finally:
         let_go.set()
     assert (text_of(slow.output), text_of(quick.output), len(plain.output)) == ("A", "b" * 40, 40)
+
+
+def test_a_grammar_that_turns_slow_in_mid_output_holds_up_nobody_and_draws_the_same(
+    runners, engine, monkeypatch
+):
+    let_go, asked, timed_mask = threading.Event(), threading.Event(), grammar.timed_mask
+    ambiguous = 'start: "123" e\ne: ' + " | ".join(f"a{i}" for i in range(40))
+    ambiguous += "".join(f"\na{i}: /[ w0-9]/ e?" for i in range(40))
+
+    def asks(text):
+        options, sampling = (
+            Options(grammar=text, logprobs=1, hidden_from=0),
+            Sampling(3, temperature=1.0, presence_penalty=1),
+        )
+        return [
+            Ask([1, 2], 6, options, sampling),
+            Ask([1], 60, Options(grammar="start: /b{99}/")),
+            Ask([1], 60),
+        ]
+
+    def mask(matcher, tokens):
+        asked.set()
+        let_go.wait(120)
+        return timed_mask(matcher, tokens)
+
+    monkeypatch.setattr(grammar, "SLOW_BATCH_SECONDS", 999)
+    [same_language] = run(engine, asks('start: "123" /[ w0-9]+/')[:1])
+    monkeypatch.setattr(grammar, "timed_mask", mask)
+    slow, *others = together = asks(ambiguous)
+
+    def let_go_once_the_others_are_done():
+        if asked.is_set() and all(ask.ended for ask in others) and not let_go.is_set():
+            assert 3 <= len(slow.output) < 6
+            let_go.set()
+
+    try:
+        run(engine, together, until=let_go_once_the_others_are_done)
+        assert let_go.is_set()
+    finally:
+        let_go.set()
+    assert (slow.output, slow.ended.reason) == (same_language.output, "length")
+    drawn = [[read_logprobs(row).logprob for row in ask.results.logprobs] for ask in (slow, same_language)]
+    assert drawn[0] == pytest.approx(drawn[1], abs=1e-4)
+    torch.testing.assert_close(
+        *(floats(ask.results.hidden) for ask in (slow, same_language)), atol=1e-4, rtol=0
+    )
 
 
 def test_nobody_waits_for_the_first_mask_of_a_grammar_that_was_slow_when_compiled(engine, monkeypatch):

@@ -15,10 +15,10 @@ from torch import Tensor
 
 from tandem.protocol.options import Options, Result
 from tandem.scheduler.request import Request
-from tandem.scheduler.task import InvalidRequest
+from tandem.scheduler.task import InvalidRequest, Redraw
 
 UNBOUNDED = sys.maxsize
-Report = tuple[Request, Result | InvalidRequest]
+Report = tuple[Request, Result | Redraw | InvalidRequest]
 
 
 class Wish:
@@ -57,9 +57,16 @@ class Pass:
     logits: Tensor = field(init=False)  # [entries, vocabulary]; a stage may change or replace it
     afterwards: list[Callable[[], None]] = field(default_factory=list)  # launched right after the sampling
     reports: list[Callable[[], Iterable[Report]]] = field(default_factory=list)
+    void: set[Request] = field(default_factory=set)  # what is drawn for these does not count
 
     def fail(self, request: Request, why: str) -> None:
         self.reports.append(lambda: [(request, InvalidRequest(why))])
+
+    def redraw(self, request: Request) -> None:
+        """Have its token drawn again, once its task is ready. Until then `may_draw` must be false."""
+        self.void.add(request)
+        request.check_next()
+        self.reports.append(lambda: [(request, Redraw())])
 
 
 class Stage(Generic[W]):

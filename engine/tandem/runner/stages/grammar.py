@@ -3,9 +3,10 @@
 A matcher is brought up to date from its request's own tokens just before each mask. That one rule covers the
 usual step, the first token of a split request, and preemption.
 
-An ambiguous grammar can take a third of a second for one mask. So after a slow batch, its requests have their
-masks made aside, one by one, and sit out the steps until theirs is there. The quick ones soon come back.
-A grammar that is known to be slow, from compiling it or from an earlier request, starts aside.
+An ambiguous grammar can take a third of a second for one mask, with no warning. So a matcher in the batch
+gives up early. That token is drawn again, and from then on the request's masks are made aside, while it sits
+out the steps. After a batch that was slow for another reason, all its requests go aside, and the quick ones
+soon come back. A grammar that is known to be slow, from compiling it or an earlier request, starts aside.
 """
 
 import os
@@ -19,7 +20,7 @@ from llguidance import LLExecutor, LLMatcher
 
 from tandem.protocol.options import MAX_GRAMMAR_BYTES, MAX_GRAMMAR_SECONDS, Options
 from tandem.runner.stages.base import Entry, Pass, Stage, Wish
-from tandem.runner.stages.grammar_compiler import Compiler, problem_of, timed_mask
+from tandem.runner.stages.grammar_compiler import Compiled, Compiler, gave_up, problem_of, timed_mask
 from tandem.scheduler.request import Request
 from tandem.scheduler.task import InvalidRequest
 
@@ -42,25 +43,32 @@ class Constrained(Wish):
 
     def __init__(self, request: Request, compiler: Compiler, grammar: str, aside: Aside) -> None:
         super().__init__(request)
-        self.grammar, self.consumed = grammar, len(request.tokens)
+        self.grammar = grammar
         self.masks_aside = 0  # still to make before it is back in the batch
         self._compiler, self._aside = compiler, aside
         self._mask: Future[tuple[bytes, float]] | None = None  # while it is set, the matcher is that thread's
-        self._deadline = monotonic() + MAX_GRAMMAR_SECONDS
+        self.ask_for_matcher(thorough=False)
+
+    def ask_for_matcher(self, thorough: bool) -> None:
+        request, self.thorough = self.request, thorough
+        self.consumed, self._deadline = len(request.tokens), monotonic() + MAX_GRAMMAR_SECONDS
         output = request.tokens[request.prompt_len :].tolist()
-        self._coming: Future[LLMatcher] = compiler.matcher(grammar, output)
+        self._coming: Future[Compiled] | None = self._compiler.matcher(self.grammar, output, thorough)
 
     def ready(self) -> bool:
-        if self._coming.done():
-            self.matcher = self._coming.result()
-            if self._compiler.stalls(self.grammar):
+        if self._coming and self._coming.done():
+            (self.matcher, self.thorough), self._coming = self._coming.result(), None
+            if self.thorough or self._compiler.stalls(self.grammar):
                 self.masks_aside = SLOW_MASKS
+        if not self._coming:
             return not self.masks_aside or self._mask_aside().done()
         if monotonic() > self._deadline:
             raise InvalidRequest(f"the grammar did not compile within {MAX_GRAMMAR_SECONDS:g} s")
         return False
 
     def may_draw(self) -> bool:
+        if self._coming:
+            return False
         if not self.masks_aside:
             return True
         last_is_known = len(self.request.tokens) > self.request.computed
@@ -73,10 +81,11 @@ class Constrained(Wish):
         return tokens
 
     def take_mask(self) -> bytes:
-        """It waits only for a request that comes back from preemption."""
+        """It was made before the step was scheduled."""
         (mask, seconds), self._mask = self._mask_aside().result(), None
         self._compiler.note_mask(self.grammar, seconds)
-        self.masks_aside = SLOW_MASKS if seconds > SLOW_MASK_SECONDS else self.masks_aside - 1
+        is_slow = self.thorough or seconds > SLOW_MASK_SECONDS
+        self.masks_aside = SLOW_MASKS if is_slow else self.masks_aside - 1
         return mask
 
     def _mask_aside(self) -> Future[tuple[bytes, float]]:
@@ -125,10 +134,17 @@ class Grammars(Stage[Constrained]):
 
         for wish, _ in entries:
             if wish.matcher.is_error():
-                self._compiler.forget(wish.grammar)
-                step.fail(wish.request, f"the grammar cannot go on: {problem_of(wish.matcher)}")
+                self._recover(wish, step)
             elif wish.masks_aside:
                 wish.request.check_next()
+
+    def _recover(self, wish: Constrained, step: Pass) -> None:
+        if gave_up(wish.matcher) and not wish.thorough:
+            wish.ask_for_matcher(thorough=True)
+            step.redraw(wish.request)
+        else:
+            self._compiler.forget(wish.grammar)
+            step.fail(wish.request, f"the grammar cannot go on: {problem_of(wish.matcher)}")
 
     def _compute(self, batch: list[tuple[Constrained, int]], count: int) -> None:
         """Each wish's mask goes to its index among the first `count`."""

@@ -1,9 +1,14 @@
-"""From a grammar's text to a matcher, on threads beside the loop's. Compiling does not hold the GIL."""
+"""From a grammar's text to a matcher, on threads beside the loop's. Compiling does not hold the GIL.
+
+A matcher is compiled to give up early on a mask that needs much parsing, as an ambiguous grammar's do. Only a
+grammar that has needed it gets a thorough one, with llguidance's own limits.
+"""
 
 from collections import OrderedDict, deque
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from time import monotonic, thread_time
+from typing import NamedTuple
 
 import msgspec
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
@@ -15,7 +20,14 @@ from tandem.weights.source import read_json
 COMPILING_THREADS = 4
 CACHED_GRAMMARS, CACHED_BYTES = 128, 16 << 20  # bytes of their text
 STALLING_SECONDS = 0.05  # one such mask, and later requests with its grammar start outside the batch
-LIMITS = LLParserLimits(verbose_errors=False)
+# A parser item can take 5 microseconds. Most JSON schemas need a few hundred for a mask.
+QUICK = LLParserLimits(verbose_errors=False, step_max_items=4000)
+THOROUGH = LLParserLimits(verbose_errors=False)
+
+
+class Compiled(NamedTuple):
+    matcher: LLMatcher
+    thorough: bool
 
 
 class Compiler:
@@ -25,21 +37,23 @@ class Compiler:
         self._copying = ThreadPoolExecutor(
             1, "matcher"
         )  # so that a cached grammar never waits for a slow one
-        self._cache: OrderedDict[str, Future[LLMatcher]] = OrderedDict()
+        self._cache: OrderedDict[str, Future[Compiled]] = OrderedDict()
         self._stalling: deque[int] = deque(maxlen=CACHED_GRAMMARS)  # hashes of their text
 
-    def matcher(self, grammar: str, output: list[int]) -> Future[LLMatcher]:
+    def matcher(self, grammar: str, output: list[int], thorough: bool = False) -> Future[Compiled]:
         """A new matcher that has consumed `output`, or `InvalidRequest`. Call it from one thread."""
         cache = self._cache
         compiled = cache.pop(grammar, None)
-        if compiled is None or (compiled.done() and compiled.exception()):
-            compiled = self._compiling.submit(self._compile, grammar, monotonic() + MAX_GRAMMAR_SECONDS)
+        if compiled is None or thorough or (compiled.done() and compiled.exception()):
+            deadline = monotonic() + MAX_GRAMMAR_SECONDS
+            compiled = self._compiling.submit(self._compile, grammar, deadline, thorough)
         cache[grammar] = compiled
         while len(cache) > CACHED_GRAMMARS or sum(map(len, cache)) > CACHED_BYTES:
             cache.popitem(last=False)
 
-        coming: Future[LLMatcher] = Future()
-        compiled.add_done_callback(lambda done: self._copying.submit(_copy, done, output, coming))
+        coming: Future[Compiled] = Future()
+        threads = self._compiling if output else self._copying  # a long output may be slow to consume
+        compiled.add_done_callback(lambda done: threads.submit(_copy, done, output, coming))
         return coming
 
     def forget(self, grammar: str) -> None:
@@ -53,18 +67,26 @@ class Compiler:
     def stalls(self, grammar: str) -> bool:
         return hash(grammar) in self._stalling
 
-    def _compile(self, grammar: str, deadline: float) -> LLMatcher:
+    def _compile(self, grammar: str, deadline: float, thorough: bool) -> Compiled:
         if monotonic() > deadline:
             raise InvalidRequest(f"the grammar did not compile within {MAX_GRAMMAR_SECONDS:g} s")
         if error := self._vocabulary.exception():
             raise InvalidRequest(f"this model's tokenizer cannot be used with grammars: {error!s:.300}")
-        matcher = LLMatcher(self._vocabulary.result(), grammar, log_level=0, limits=LIMITS)
+        matcher = LLMatcher(
+            self._vocabulary.result(), grammar, log_level=0, limits=THOROUGH if thorough else QUICK
+        )
         if not matcher.is_error():
             matcher.compute_bitmask()  # the first is the dearest, and copies inherit what it built
+        if gave_up(matcher) and not thorough:
+            return self._compile(grammar, deadline, thorough=True)
         if matcher.is_error():
             raise InvalidRequest(f"the grammar is invalid: {problem_of(matcher)}")
         self.note_mask(grammar, timed_mask(matcher.deep_copy(), [])[1])  # as a request will find it
-        return matcher
+        return Compiled(matcher, thorough)
+
+
+def gave_up(matcher: LLMatcher) -> bool:
+    return "Too many items" in matcher.get_error()
 
 
 def timed_mask(matcher: LLMatcher, tokens: list[int]) -> tuple[bytes, float]:
@@ -74,12 +96,12 @@ def timed_mask(matcher: LLMatcher, tokens: list[int]) -> tuple[bytes, float]:
     return matcher.compute_bitmask(), thread_time() - started
 
 
-def _copy(compiled: Future[LLMatcher], output: list[int], coming: Future[LLMatcher]) -> None:
+def _copy(compiled: Future[Compiled], output: list[int], coming: Future[Compiled]) -> None:
     try:
-        matcher = compiled.result().deep_copy()
+        matcher = compiled.result().matcher.deep_copy()
         if not all(matcher.consume_token(token) for token in output):
             raise InvalidRequest(f"the output so far does not match the grammar: {problem_of(matcher)}")
-        coming.set_result(matcher)
+        coming.set_result(Compiled(matcher, compiled.result().thorough))
     except InvalidRequest as error:
         coming.set_exception(error)
     except BaseException as error:  # a panic in Rust is no Exception

@@ -53,20 +53,24 @@ class Logprobs(Stage[Scored]):
         context, top = self._row_tokens.shape[1], max(wish.top for wish, _ in entries)
         where = [(entry.place, entry.row * context + entry.end) for _, entry in entries]
         places, drawn_at = upload(where, step.logits.device).unbind(1)
-        logits, reports = step.logits[places], step.reports
+        logits, reports, void = step.logits[places], step.reports, step.void
 
         def score_drawn() -> None:
             tokens = self._row_tokens.view(-1)[drawn_at].long()
             slices = zip(logits.split(SLICE_ROWS), tokens.split(SLICE_ROWS), strict=True)
             scores = download(torch.cat([score(*piece, top) for piece in slices]))
-            reports.append(partial(_drawn_reports, entries, scores, top))
+            reports.append(partial(_drawn_reports, entries, scores, top, void))
 
         step.afterwards.append(score_drawn)
 
 
-def _drawn_reports(entries: list[tuple[Scored, Entry]], scores: Tensor, top: int) -> Iterator[Report]:
+def _drawn_reports(
+    entries: list[tuple[Scored, Entry]], scores: Tensor, top: int, void: set[Request]
+) -> Iterator[Report]:
     for (wish, entry), row in zip(entries, rows_of(scores), strict=True):
         request, size = wish.request, 4 * wish.top
+        if request in void:
+            continue
         own = row[: 8 + size] + row[8 + 4 * top :][:size]
         yield request, Result(request.id, "logprobs", entry.end - request.prompt_len, [own])
 
