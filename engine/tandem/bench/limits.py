@@ -1,11 +1,13 @@
 """The least time that a step can take on this device: by its memory, or by its arithmetic."""
 
+import math
 import time
 from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 
+from tandem.layers.latent import LatentAttention
 from tandem.layers.parts import Parts
 
 
@@ -54,8 +56,14 @@ def step_limit(parts: Parts, ceilings: Ceilings, batch: int, start: int, count: 
         moved += int((touched + rule.shared) * each) + mixture.router.weight.nbytes
         flops += 2 * batch * count * shares.hidden * (3 * shares.inner * (rule.chosen + rule.shared) + routed)
     for layer in parts.attentions:
-        heads, kv_heads, head_dim = layer.shape
+        heads, _, head_dim = layer.shape
         keys = min(start + (count + 1) / 2, layer.softmax.window or start + count)
-        moved += batch * 2 * kv_heads * head_dim * parts.dtype.itemsize * int(max(keys, count))
-        flops += 4 * batch * count * keys * heads * head_dim
+        moved += batch * math.prod(layer.cache_shape) * parts.dtype.itemsize * int(max(keys, count))
+        width = 2 * head_dim  # of a key and a value
+        if isinstance(layer, LatentAttention):  # absorbed for a decode, and expanded for a prompt
+            _, rank, plain, turned, value = layer.latent_shape
+            width = turned + (2 * rank if count == 1 else plain + value)
+            moved += heads * (plain + value) * rank * parts.dtype.itemsize
+            flops += 2 * batch * count * heads * (plain + value) * rank
+        flops += 2 * batch * count * keys * heads * width
     return max(Limit(moved / ceilings.bytes_a_second, "memory"), Limit(flops / ceilings.flops, "compute"))
