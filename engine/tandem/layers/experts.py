@@ -64,6 +64,12 @@ class Mixture:
         parts.mixtures.append(self)
 
     @property
+    def spare_bytes(self) -> int:
+        """What its spare slots take, which no tensor of the checkpoint fills."""
+        spare = self.layout.spare_slots(self._parts.ranks.experts.index)
+        return len(spare) * sum(tensor[0].nbytes for tensor in self.experts.tensors)
+
+    @property
     def token_values(self) -> int:
         """About the most activations that one token of a step needs at a time."""
         rule, hidden, ranks = self.router.rule, self.shares.hidden, self.layout.ranks

@@ -59,7 +59,8 @@ class Parts:
 
     @property
     def weight_bytes(self) -> int:
-        return sum(target.nbytes for target in self.targets.values())
+        spare = sum(mixture.spare_bytes for mixture in self.mixtures)
+        return spare + sum(target.nbytes for target in self.targets.values())
 
     @property
     def token_values(self) -> int:

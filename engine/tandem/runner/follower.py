@@ -45,6 +45,7 @@ class Follower:
             for row, computed in order.admissions
         ]
         step = Step(admissions, order.pages, order.rows, order.starts, order.counts)
+        self._planner.experts.between_steps()
         attend, padded, firsts = self._planner.begin(step, order.least_tokens)
         if order.tokens and ranks.is_first_stage:
             tokens = _in_step_order(np.frombuffer(order.tokens, "<i4"), order.counts, firsts)

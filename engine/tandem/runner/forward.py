@@ -71,11 +71,18 @@ class Forward:
         self._logits = torch.empty(0)
 
     def capture(
-        self, replayable: dict[Attend, int], step_tokens: int, progress: Callable[[float], None]
+        self,
+        replayable: dict[Attend, int],
+        step_tokens: int,
+        graph_tokens: int,
+        progress: Callable[[float], None],
     ) -> None:
-        """Call it after a step has run, with an empty plan and inputs that are all padding."""
+        """Call it after a step has run, with an empty plan and inputs that are all padding.
+
+        No body of more than `graph_tokens` is captured.
+        """
         rows = len(self._state.last)
-        self._token_sizes = sizes_up_to(step_tokens)
+        self._token_sizes = sizes_up_to(min(step_tokens, graph_tokens))
         if self._kept:  # a stage before the last has no head
             self._entry_sizes = sizes_up_to(min(rows, step_tokens))
             self._logits = self._head(self._entry_sizes[-1])

@@ -48,7 +48,9 @@ class LeadingPlanner(Planner):
         self, plain: Planner, earlier: Sequence[Link], beside: Sequence[Link], leaders: Sequence[Link]
     ) -> None:
         """The followers of earlier stages and of this one, and the leaders that step with this one."""
-        super().__init__(plain.state, plain.backend, plain.forward, plain.kernels, plain.page_size)
+        super().__init__(
+            plain.state, plain.backend, plain.forward, plain.kernels, plain.page_size, plain.experts
+        )
         self._earlier, self._beside, self._leaders = earlier, beside, leaders
         self._announced: deque[Order] = deque()
 
@@ -74,6 +76,7 @@ class LeadingPlanner(Planner):
             self.announce(step)
         order = self._announced.popleft()
         _give(self._beside, order, step)
+        self.experts.between_steps()
         return super().begin(step, order.least_tokens)
 
     def head(self, entries: int) -> Tensor:

@@ -26,6 +26,7 @@ from tandem.models.registry import Make, read_config
 from tandem.models.vision.clip import Clip
 from tandem.models.vision.seeing import Seeing
 from tandem.parallel.crew import Crew
+from tandem.parallel.experts.setup import start_experts
 from tandem.parallel.join import join
 from tandem.parallel.ranks import Ranks
 from tandem.protocol.options import Abilities
@@ -114,7 +115,7 @@ def load_model(name: str, settings: EngineSettings, progress: Progress, ranks: R
     format = choose_format(folder, settings)
 
     def measure(ranks: Ranks) -> tuple[object, Parts]:
-        parts = Parts(torch.device("meta"), dtype, kernels, format, ranks)
+        parts = Parts(torch.device("meta"), dtype, kernels, format, ranks, settings.redundant_experts)
         return make(config, 1, parts), parts
 
     unsplit, whole = measure(Ranks())
@@ -174,6 +175,7 @@ def _lay_out(loaded: Loaded, model: Model, settings: EngineSettings, progress: P
     if device.type == "cuda" and generates and parts.weight_bytes > TUNED_FROM_BYTES:
         progress("tuning kernels (seconds the first time; `tandem warmup` does it ahead)")
         tune_products(parts, settings)
+    experts = start_experts(parts)
     # Rows take memory by the context, so they are made no longer than any cache could be.
     row_tokens = min(context, memory.free_bytes(device, settings) // page_bytes * page_size + page_size)
     room = step_tokens + spare_tokens(model)
@@ -198,7 +200,7 @@ def _lay_out(loaded: Loaded, model: Model, settings: EngineSettings, progress: P
     if media:
         model, backend, residence.encoded = media.model, media, media.encoded
         capacity = replace(capacity, abilities=Abilities(sight=media.sight))
-    planner = Planner(state, backend, Forward(model, state, pool.unbind(1)), kernels, page_size)
+    planner = Planner(state, backend, Forward(model, state, pool.unbind(1)), kernels, page_size, experts)
     return Layout(planner, residence, capacity)
 
 

@@ -1,15 +1,17 @@
 """Runs steps on the device, and never waits for one to launch the next."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 
 import numpy as np
 import torch
+from prometheus_client.core import Metric
 from torch import Tensor
 
 from tandem.layers.attention import Attend
 from tandem.layers.backends.base import Backend, Entries, Ints
+from tandem.parallel.experts.setup import ExpertLayers
 from tandem.parallel.pages import Pages
 from tandem.protocol.messages import Sampling
 from tandem.protocol.options import Options
@@ -52,15 +54,25 @@ class BaseRunner:
     def cool_down(self) -> None:
         """Drop what `warm_up` built."""
 
+    def metrics(self) -> Iterable[Metric]:
+        """For a scrape's thread."""
+        return ()
+
 
 class Planner:
     """Puts a step's changes, plan and inputs on the device."""
 
     def __init__(
-        self, state: DeviceState, backend: Backend, forward: Forward, kernels: Suite, page_size: int
+        self,
+        state: DeviceState,
+        backend: Backend,
+        forward: Forward,
+        kernels: Suite,
+        page_size: int,
+        experts: ExpertLayers,
     ):
         self.state, self.backend, self.forward, self.kernels = state, backend, forward, kernels
-        self.page_size = page_size
+        self.page_size, self.experts = page_size, experts
 
     def begin(self, step: Step, least_tokens: int = 0) -> tuple[Attend, int, Ints]:
         """Returns the step's attention, its padded size, and the index of each entry's first token."""
@@ -101,7 +113,10 @@ class Planner:
         state.last.zero_()
         state.inputs.slots.fill_(-1)
         self.forward.capture(
-            self.backend.replayable, step_tokens, lambda share: progress(f"capturing graphs, {share:.0%}")
+            self.backend.replayable,
+            step_tokens,
+            self.experts.graph_tokens,
+            lambda share: progress(f"capturing graphs, {share:.0%}"),
         )
 
 
@@ -183,6 +198,9 @@ class Runner(BaseRunner):
 
     def cool_down(self) -> None:
         self._forward.drop_graphs()
+
+    def metrics(self) -> Iterable[Metric]:
+        return self._planner.experts.metrics()
 
     def _trial(self, tokens: int) -> Step:
         pages = list(range(-(-tokens // self.capacity.page_size)))

@@ -152,6 +152,7 @@ def _make_loop(
         mooncake.start()
     host = None if runner.capacity.abilities.encoder else open_tiers(runner.pages, settings)  # no KV to keep
     loop = Loop(runner, mooncake, worker.links, host, settings)
+    worker.model_metrics = runner.metrics
 
     # Requests form no cycles, so the collector has little to find, and its pauses would stall the device.
     gc.freeze()

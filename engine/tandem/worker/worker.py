@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from time import monotonic, sleep
 
@@ -31,6 +31,7 @@ class Worker:
         self._stopped = threading.Event()
         self.links: set[RouterLink] = set()
         self.loop: Loop | None = None
+        self.model_metrics: Callable[[], Iterable[Metric]] = tuple
         self.ranks: list[str] = []  # where its other replicas listen
         self.server = Server(
             host,
@@ -125,6 +126,7 @@ class Worker:
         yield gauge("pages_in_use", "Pages held by a request, a lease or a transfer.", load.pages_in_use)
         if self.loop:
             yield from self.loop.metrics()
+            yield from self.model_metrics()
 
     def _serve_router(self, connection: Connection) -> None:
         link = RouterLink(connection)

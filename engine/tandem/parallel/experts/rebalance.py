@@ -37,7 +37,7 @@ class Rebalancer:
         self._recent = torch.zeros(load.shape, dtype=load.dtype, pin_memory=load.is_cuda)
         self._copied = torch.cuda.Event() if load.is_cuda else None
 
-    def after_step(self) -> None:
+    def between_steps(self) -> None:
         self._steps += 1
         periods, step = divmod(self._steps, self._period)
         if step == 0:

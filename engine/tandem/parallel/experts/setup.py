@@ -1,6 +1,7 @@
 """Readies a model's mixtures for serving: counters of their load, a dispatch, and rebalancing."""
 
 import logging
+import sys
 from collections.abc import Iterator
 
 import torch
@@ -22,8 +23,9 @@ class ExpertLayers:
 
     def __init__(self, parts: Parts, dispatch: Dispatch | None) -> None:
         mixtures, group = parts.mixtures, parts.ranks.experts
-        # The most tokens of a step that may be captured, if there is a limit.
-        self.graph_tokens = dispatch.graph_tokens * parts.ranks.tensor.size if dispatch else None
+        # The most tokens of a step that may be captured. Stages must pad alike, even one with no experts.
+        own = dispatch.graph_tokens * parts.ranks.tensor.size if dispatch else sys.maxsize
+        self.graph_tokens = min(parts.ranks.each(own))
         self._layers = [str(mixture.index) for mixture in mixtures]
         count = mixtures[0].layout.experts if mixtures else 0
         self._load = torch.zeros(len(mixtures), count, dtype=torch.int64, device=parts.device)
@@ -36,10 +38,10 @@ class ExpertLayers:
         if dispatch and parts.redundant_experts:
             self._rebalancer = Rebalancer(mixtures, self._load, group)
 
-    def after_step(self) -> None:
-        """Every rank that shares experts calls it after launching each of their steps, on the same stream."""
+    def between_steps(self) -> None:
+        """Every rank that shares experts calls it once for each of their steps, on the steps' stream."""
         if self._rebalancer:
-            self._rebalancer.after_step()
+            self._rebalancer.between_steps()
 
     def metrics(self) -> Iterator[Metric]:
         """For a scrape's thread, whose stream is not the steps', so that neither waits for the other."""
