@@ -14,7 +14,8 @@ from tandem.api.errors import ApiError, unsupported
 from tandem.api.guards.body import decode_inner
 from tandem.api.media.families import Words
 from tandem.api.media.prompt import Placer
-from tandem.api.parsers.reasoning import reasoning_marks
+from tandem.api.parsers import harmony
+from tandem.api.parsers.reasoning import HARMONY, reasoning_marks
 from tandem.api.parsers.tool_formats import FORMATS, tool_format
 from tandem.api.schema.chat import Message, Templated
 from tandem.api.tokenizer import Tokenizer
@@ -45,6 +46,11 @@ class Template:
         self._wants_null = bool(re.search(r"content\W* is none", source))
         self.reasoning = reasoning_marks(settings.reasoning_parser, source)
         known = tool_format(settings.tool_parser, source)
+        self._harmony = (
+            harmony.CHANNEL in source and settings.tool_parser == settings.reasoning_parser == "auto"
+        )
+        if self._harmony:
+            self.reasoning, known = HARMONY, harmony.CALLS
         self.tool_format = known or FORMATS["hermes"]
         # A template that shows tools teaches a format too. If that is unknown, only a grammar gives calls.
         self.reads_free_calls = bool(known) or "tools" not in self._words
@@ -65,6 +71,8 @@ class Template:
         if given.documents and "documents" not in self._words:
             raise unsupported("this model's chat template does not read `documents`", "documents")
         tools = [tool.model_dump(exclude_none=True) for tool in given.tools or ()]
+        if self._harmony:  # its template fails on a tool with no description
+            tools = [tool | {"function": {"description": ""} | tool["function"]} for tool in tools]
         options = {
             "chat_template": self._custom,
             "tools": tools if tools and "tools" in self._words else None,
@@ -77,6 +85,8 @@ class Template:
         problem = None
         for as_objects in (True, False) if any(message.tool_calls for message in messages) else (True,):
             chat = [self._plain(message, as_objects) for message in messages]
+            if self._harmony:
+                chat = harmony.for_template(chat)
             if tools and not options["tools"]:
                 chat = self._with_tools(chat, tools)
             try:

@@ -38,6 +38,8 @@ class Tokenizer:
         self.end_tokens = _end_tokens(folder, self.auto.eos_token_id)
         added = self._native.get_added_tokens_decoder()
         self.added_tokens = {entry.content: token for token, entry in added.items()}
+        if "<|channel|>" in self.added_tokens and "<|call|>" in self.added_tokens:
+            self.end_tokens |= {self.added_tokens["<|call|>"]}  # harmony's, which not every config names
         self.special_tokens = {token: entry.content for token, entry in added.items() if entry.special}
         self.size = max([self._native.get_vocab_size(False), *(token + 1 for token in added)])
         self._byte_level = "ByteLevel" in str(self._native.decoder)

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 from tandem.api.errors import ApiError
 from tandem.api.grammar.lark import ANY_TEXT, Lark
 from tandem.api.guards.body import decode_inner
+from tandem.api.parsers import harmony
 from tandem.api.parsers.message import Syntax
 from tandem.api.parsers.tool_formats import ToolFormat
 from tandem.api.schema.base import validate
@@ -57,7 +58,10 @@ def output_grammar(
         return None
     lark = Lark(tokenizer.added_tokens, tokenizer.end_tokens)
     markers: list[str] = []
-    if calls and syntax and syntax.calls:
+    marks = syntax.reasoning if syntax else None
+    if marks and marks.channels:
+        body = _in_channels(lark, form and _formatted(lark, form, markers), calls, marks.open)
+    elif calls and syntax and syntax.calls:
         if calls.required or form:
             body = _calls(lark, syntax.calls, calls, syntax.parallel)
             body = body if calls.required or not form else f"({body} | {_formatted(lark, form, markers)})"
@@ -66,7 +70,7 @@ def output_grammar(
     else:
         assert form
         body = _formatted(lark, form, markers)
-    if syntax and (marks := syntax.reasoning):
+    if marks and not marks.channels:
         thought = f"{lark.anything_through(marks.end)} /\\n{{1,2}}/?"
         body = f"{thought} {body}" if marks.open else f"({lark.marked(marks.start)} {thought})? {body}"
     text, param = lark.finish(body), form.param if form and not (calls and calls.required) else "tools"
@@ -171,6 +175,30 @@ def _calls(lark: Lark, form: ToolFormat, calls: Calls, parallel: bool, after_mar
     first = lark.marked((form.opening + form.before).removeprefix(after_marker))
     more = f"({lark.marked(form.separator + form.before)} {call})*" if parallel else ""
     return f"{first} {call} {more} {lark.marked(form.closing)}"
+
+
+def _in_channels(lark: Lark, formatted: str | None, calls: Calls | None, answering: bool) -> str:
+    """Harmony's messages: any reasoning, then the answer or one call."""
+
+    def aside(channel: str) -> str:
+        header, following = f"{harmony.CHANNEL}{channel}{harmony.MESSAGE}", f"{harmony.START}assistant"
+        return f"{lark.marked(header)} {lark.through(harmony.END)} {lark.marked(following)}"
+
+    ways = []
+    if not (calls and calls.required):
+        kind = lark.marked(f" {harmony.CONSTRAIN}json")
+        header = f"{lark.marked(harmony.CHANNEL + 'final')} ({kind})? {lark.marked(harmony.MESSAGE)}"
+        ways.append(f"{'' if answering else header} {formatted or lark.rule(ANY_TEXT)}")
+    if answering:
+        if not ways:
+            raise ApiError(
+                "this model cannot call a tool from within a message that it continues", "tool_choice"
+            )
+        return ways[0]
+    if calls:
+        preamble = "" if formatted else f"({aside('commentary')})?"  # it is content, which a format rules out
+        ways.append(f"{preamble} {_calls(lark, harmony.CALLS, calls, parallel=False)}")
+    return f"({aside('analysis')})* ({' | '.join(ways)})"
 
 
 def _text_or_calls(lark: Lark, form: ToolFormat, calls: Calls, parallel: bool) -> str:

@@ -6,6 +6,7 @@ name is content.
 
 from dataclasses import dataclass
 
+from tandem.api.parsers import harmony
 from tandem.api.parsers.pieces import Piece, Writer, joined
 from tandem.api.parsers.reasoning import Reasoning
 from tandem.api.parsers.scanner import SPACE, Reading, Scanner
@@ -23,6 +24,8 @@ class Syntax:
 
     def markers(self) -> list[str]:
         """The parser must see these, even if they are special tokens."""
+        if self.reasoning and self.reasoning.channels:
+            return list(harmony.MARKERS)
         marks = [self.reasoning.start, self.reasoning.end] if self.reasoning else []
         return [*marks, *self.calls.markers, *self.calls.inner_markers] if self.calls else marks
 
@@ -42,6 +45,9 @@ class MessageParser:
 
 
 def _message(scan: Scanner, out: Writer, syntax: Syntax) -> Reading[None]:
+    if syntax.reasoning and syntax.reasoning.channels:
+        yield from harmony.read_messages(scan, out, syntax.calls is not None, syntax.reasoning.open)
+        return
     if syntax.reasoning:
         yield from _reasoning(scan, out, syntax.reasoning)
     if calls := syntax.calls:

@@ -7,9 +7,11 @@ class Reasoning(NamedTuple):
     start: str
     end: str
     open: bool = False  # the prompt has written `start` already
+    channels: bool = False  # the whole answer is in harmony's messages; `open` then means the final one
 
 
 MARKS = {"think": Reasoning("<think>", "</think>"), "mistral": Reasoning("[THINK]", "[/THINK]")}
+HARMONY = Reasoning("<|channel|>analysis<|message|>", "<|end|>", channels=True)
 
 
 def reasoning_marks(name: str, template: str) -> Reasoning | None:
@@ -25,6 +27,8 @@ def reasoning_after(marks: Reasoning | None, prompt: str, continued: str | None)
     """The reasoning that may follow a prompt. `continued` is the start of the answer, if it has that."""
     if marks is None:
         return None
+    if marks.channels:
+        return marks._replace(open=continued is not None)
     if continued:
         return (
             marks._replace(open=True) if continued.rfind(marks.start) > continued.rfind(marks.end) else None
