@@ -8,6 +8,7 @@ from torch import Tensor
 from tandem.config.errors import SetupError
 
 # "dynamic" and "longrope" change the angles of cached keys past a length, and are served up to it.
+# `stretch` is the way past it.
 SCALINGS = ("default", "linear", "dynamic", "yarn", "llama3", "longrope")
 MOST_POSITIONS = 1 << 20  # the table has a row for each, and Llama 4 claims ten million
 
@@ -23,6 +24,18 @@ def context_limit(config: Any) -> int:
     if rope.get("rope_type") == "yarn" and rope.get("factor"):
         return max(trained, int(rope["factor"] * rope.get("original_max_position_embeddings", trained)))
     return min(trained, MOST_POSITIONS)
+
+
+def stretch(config: Any) -> int | None:
+    """Give a `longrope` model the angles of its long context at every length. Returns that context.
+
+    transformers changes angles when a sequence passes the original context, which would outdate cached keys.
+    """
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") != "longrope" or rope.get("short_mscale") != rope.get("long_mscale"):
+        return None
+    rope["short_factor"] = rope["long_factor"]  # so its pages get other names, too
+    return int(config.max_position_embeddings)
 
 
 def rotary_angles(

@@ -18,7 +18,7 @@ from tandem.config.sharding import Sharding
 from tandem.layers.backends.choose import choose_backend
 from tandem.layers.formats import choose_format
 from tandem.layers.parts import Parts
-from tandem.layers.rotary import context_limit
+from tandem.layers.rotary import context_limit, stretch
 from tandem.models.base import Model
 from tandem.models.bert import Bert
 from tandem.models.pooled import Pooled, PooledMaker, Pooler
@@ -261,6 +261,8 @@ def _context(make: Make | PooledMaker, config: Any, settings: EngineSettings) ->
         usual = min(limit, make.trained_context() or limit)
     else:
         usual = limit = context_limit(config)
+        if (settings.max_model_len or 0) > usual and (limit := stretch(config) or usual) > usual:
+            log.warning("every request gets the long context's angles, even within %d tokens", usual)
     if (settings.max_model_len or 0) > limit:
         raise SetupError(
             f"the model's context is {limit} tokens: lower `engine.maxModelLen` (--max-model-len)"
