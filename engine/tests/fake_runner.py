@@ -62,7 +62,7 @@ class FakeRunner:
 
     def launch(self, step):
         capacity = self.capacity
-        assert len(self.pending) < 2
+        assert len(self.pending) <= capacity.stages
         assert 0 < sum(step.counts) <= capacity.step_tokens and min(step.counts) > 0
         assert len(set(step.rows)) == len(step.rows) and max(step.rows) < capacity.max_running
         for admission in step.admissions:

@@ -1,0 +1,112 @@
+"""Real workers of several ranks, each rank a node of its own. They are forked, which saves their imports."""
+
+import json
+import multiprocessing
+import os
+import tempfile
+import urllib.request
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from service import free_port, wait_until
+from tandem.protocol.connection import Connection, dial
+from tandem.protocol.framing import ROUTER_PATH, encode
+from tandem.protocol.messages import Output, ToRouter
+from worker_link import ids
+
+forks = multiprocessing.get_context("forkserver")
+forks.set_forkserver_preload(
+    [
+        "rank_processes",
+        "tandem.runner.load",
+        "tandem.tiers.setup",
+        "tandem.worker.command",
+        "tandem.worker.worker",
+        "transformers.modeling_rope_utils",
+        "transformers.models.auto.configuration_auto",
+        "transformers.models.llama.configuration_llama",
+    ]
+)
+
+
+def run_node(arguments, log):
+    from tandem.worker.command import main
+
+    os.environ |= {"NCCL_HOSTID": log.stem, "NCCL_IB_DISABLE": "1"}  # so that nodes may share a GPU
+    os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), 2)
+    main(arguments)
+
+
+class Nodes:
+    def __init__(self, model, folder, settings):
+        settings = {"device": "cpu", "kv_tokens": 1024, "max_model_len": 256, "step_tokens": 29} | settings
+        count = settings.get("tp", 1) * settings.get("pp", 1) * settings.get("dp", 1)
+        flags = [f"--{name.replace('_', '-')}={value}" for name, value in settings.items()]
+        flags += [f"--nodes={count}", f"--leader=127.0.0.1:{free_port()}", "--transport=tcp"]
+        self.ports = [free_port() for _ in range(count)]
+        self._logs = [Path(folder, f"{node}.log") for node in range(count)]
+        self.processes = []
+        for node, (port, log) in enumerate(zip(self.ports, self._logs, strict=True)):
+            log.touch()
+            arguments = [*flags, f"--node={node}", f"--port={port}", str(model)]
+            self.processes.append(forks.Process(target=run_node, args=(arguments, log)))
+            self.processes[-1].start()
+
+    def log(self, node=0):
+        return self._logs[node].read_text()
+
+    def replicas(self):
+        """The port of each, once all are ready."""
+
+        def ready(port):
+            assert all(process.is_alive() for process in self.processes), self.log()
+            return status_of(port).get("state") == "ready"
+
+        wait_until(lambda: ready(self.ports[0]), 300)
+        others = [int(address.rpartition(":")[2]) for address in status_of(self.ports[0])["ranks"]]
+        wait_until(lambda: all(map(ready, others)), 300)
+        return [self.ports[0], *others]
+
+    def exit_codes(self, but=None):
+        processes = [process for node, process in enumerate(self.processes) if node != but]
+        wait_until(lambda: not any(process.is_alive() for process in processes))
+        return [process.exitcode for process in processes]
+
+
+@contextmanager
+def nodes(model, **settings):
+    with tempfile.TemporaryDirectory() as folder:
+        started = Nodes(model, folder, settings)
+        try:
+            yield started
+        finally:
+            for node, process in enumerate(started.processes):
+                process.kill()
+                process.join()
+                print(started.log(node))  # pytest shows it when a test fails
+
+
+def status_of(port):
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with suppress(OSError), opener.open(f"http://127.0.0.1:{port}/status", timeout=60) as response:
+        return json.load(response)
+    return {}
+
+
+def answer(asks_by_port):
+    """Send each port its asks, all at once, and gather the answers into them."""
+    links = []
+    for port, asks in asks_by_port.items():
+        connection, by_id = Connection(sock := dial("127.0.0.1", port, ROUTER_PATH, 60)), {}
+        for ask in asks:
+            by_id[id := next(ids)] = ask
+            connection.send(encode(ask.submit(id)))
+        links.append((sock, connection, by_id))
+    for sock, connection, by_id in links:
+        with sock:
+            for message in connection.messages(ToRouter):
+                for id, ask in by_id.items() if isinstance(message, Output) else ():
+                    ask.take(id, message)
+                if all(ask.ended for ask in by_id.values()):
+                    break
+        assert all(ask.ended for ask in by_id.values()), "the worker went away"
