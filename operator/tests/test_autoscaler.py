@@ -25,6 +25,7 @@ from tandem_operator.autoscaler import (
     sample_of,
 )
 from tandem_operator.autoscaler.outlook import FIRST_MARGIN, look_ahead
+from tandem_operator.autoscaler.sharing import Claim, flip
 from tandem_operator.simulator import timing
 from tandem_operator.simulator.replay import Order, replay
 from tandem_operator.simulator.scenario import Requests, Scenario
@@ -171,6 +172,17 @@ def test_a_worker_flips_to_the_pool_that_is_short():
     story = play(SPLIT, SHIFT, {"prefill": 1, "decode": 5})
     assert story.flips and {flip.role for flip in story.flips} == {"prefill"}
     assert story.said("it takes decode-") and story.said("to prefill")
+
+
+def test_a_pool_gives_up_its_margin_only_to_one_that_is_overloaded():
+    def flips(decode_level):
+        claims = {
+            "prefill": Claim(9, 9, 9, 6.0, list("abcdefghi"), "", may_give=True),
+            "decode": Claim(3, 6, 6, decode_level, list("xyz"), ""),
+        }
+        return len(flip(goal_of(SPLIT), claims))
+
+    assert [flips(2.0), flips(3.0), flips(5.5)] == [0, 1, 2]
 
 
 def test_no_worker_flips_between_pools_with_other_settings():

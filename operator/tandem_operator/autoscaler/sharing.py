@@ -1,11 +1,14 @@
 """Divides GPUs among the pools: within the budget, and by flipping workers that another pool can spare."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import permutations
 
 from tandem.config.engine import Role
 from tandem_operator.autoscaler.goal import Goal, PoolName
+
+BARE_MARGIN = 1.1  # with fewer workers than this times its demand, a pool is overloaded
 
 
 @dataclass(frozen=True)
@@ -61,9 +64,14 @@ def flip(goal: Goal, claims: Mapping[PoolName, Claim]) -> list[Flip]:
         taker, giver = claims[role], claims[other]
         if not giver.may_give or goal.pools[role].build != goal.pools[other].build:
             continue
-        overloaded = min(taker.wanted, int(taker.level + 1)) - len(taker.ready)
+        overloaded = min(taker.wanted, int(taker.level * BARE_MARGIN + 1)) - len(taker.ready)
         short = max(taker.wanted - max(taker.replicas, len(taker.ready)), overloaded)
-        count = min(short, len(giver.ready) - max(giver.enough, 1))
+        # A margin is for trouble that may come. A pool that is in trouble now has the better claim to it.
+        bare = min(math.ceil(giver.level * BARE_MARGIN), giver.enough)
+        count = max(
+            min(short, len(giver.ready) - max(giver.enough, 1)),
+            min(overloaded, len(giver.ready) - max(bare, 1)),
+        )
         if count > 0:
             moved, giver.ready = giver.ready[:count], giver.ready[count:]
             flips += [Flip(worker, role) for worker in moved]
