@@ -6,7 +6,9 @@ metadata: {name: tandem}
 spec:
   namespaceSelector: {any: true}
   selector:
-    matchExpressions: [{key: serving.tandem.dev/component, operator: Exists}]
+    matchExpressions:
+      - {key: serving.tandem.dev/component, operator: Exists}
+      - {key: serving.tandem.dev/leader, operator: DoesNotExist}   # of a worker's pods, the first
   podMetricsEndpoints:
     - port: http
       interval: 5s       # as often as the autoscaler decides

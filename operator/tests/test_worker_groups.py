@@ -171,7 +171,8 @@ def weights(pod, mark):
 def test_a_rollout_keeps_the_workers_that_have_a_weight_update_until_the_new_ones_have_one():
     old, new = [pool(PLAIN), *routers(PLAIN), weights(worker(PLAIN), "updated")], worker(CHANGED, "mixed-1")
     assert not names(due(CHANGED, *old, new, age=7200), "delete")
-    waiting = status(CHANGED, *old, new)
+    assert true_conditions(status(CHANGED, *old, new)) == {"Ready", "Progressing"}  # it may yet catch up
+    waiting = status(CHANGED, *old, new, age=120)
     assert true_conditions(waiting) == {"Ready", "Progressing", "Degraded"}
     assert reason_of(waiting, "Degraded") == "Outdated"
     assert names(due(CHANGED, *old, weights(new, "updated")), "delete") == {"chat-mixed-0"}
@@ -186,8 +187,13 @@ def test_a_weight_update_does_not_hold_up_another_model():
 def test_an_outdated_worker_is_retired_first_and_alone_is_not_ready():
     objects = pool(PLAIN), worker(PLAIN), weights(worker(PLAIN, "mixed-1"), "updated")
     assert names(due(PLAIN, *objects, costs={"chat-mixed-0": 9}), "delete") == {"chat-mixed-0"}
-    alone = status(PLAIN, *routers(PLAIN), weights(worker(PLAIN), "outdated"))
+    alone = status(PLAIN, *routers(PLAIN), weights(worker(PLAIN), "outdated"), age=120)
     assert "Ready" not in true_conditions(alone) and reason_of(alone, "Ready") == "Outdated"
+
+
+def test_memory_is_asked_for_each_rank_and_each_host_cache_of_a_pod():
+    (pod,) = group(spec_of(engine={"tp": 2, "dp": 2, "hostCacheGb": 10}))
+    assert pod["spec"]["containers"][0]["resources"]["requests"]["memory"] == f"{2 * 10 + 4 * 6}Gi"
 
 
 def test_a_pool_with_a_weight_update_does_not_go_to_zero():

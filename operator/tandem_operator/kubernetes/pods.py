@@ -127,10 +127,10 @@ def _room_for_caches(engine: EngineSettings, ranks: int, container: Object) -> O
             volumes.append({"name": f"tandem-{name}", "emptyDir": {}})
             mounts.append({"name": f"tandem-{name}", "mountPath": path})
             covered.append(path)
-    # Each rank of the pod has tiers of its own.
-    needs = {"memory": engine.host_cache_gb and ranks * (engine.host_cache_gb + PROCESS_GIB)}
+    replicas = min(engine.dp, math.ceil(ranks / engine.tp))  # on this pod, each with tiers of its own
+    needs = {"memory": engine.host_cache_gb and replicas * engine.host_cache_gb + ranks * PROCESS_GIB}
     if any(volume["name"] == "tandem-disk-cache" for volume in volumes):
-        needs["ephemeral-storage"] = ranks * engine.disk_cache_gb + 1
+        needs["ephemeral-storage"] = replicas * engine.disk_cache_gb + 1
     given = {
         name for amounts in container["resources"].values() if isinstance(amounts, dict) for name in amounts
     }
@@ -214,9 +214,9 @@ def _pod(name: str, spec: ServiceSpec, command: str, image: str, flags: list[str
         "resources": {"requests": {"cpu": "100m"}},
         "volumeMounts": mounts,
         # A router may be fetching its tokenizer before it listens. Loading weights has no deadline.
-        "startupProbe": _probe("/live", period=2, failures=300),
+        "startupProbe": _probe("/live", period=1, failures=600),
         "livenessProbe": _probe("/live", period=10, failures=6),
-        "readinessProbe": _probe("/ready", period=2, failures=3),
+        "readinessProbe": _probe("/ready", period=1, failures=6),
         # Puts the end of the log, and so a SetupError's message, into the pod's status.
         "terminationMessagePolicy": "FallbackToLogsOnError",
         "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}},

@@ -3,12 +3,15 @@
 A message holds nothing that ticks, such as a count of restarts, so a lasting problem is written once.
 """
 
+from datetime import timedelta
 from typing import NamedTuple
 
 from tandem.config.errors import SETUP_EXIT_CODE, SETUP_PREFIX
 from tandem_operator.kubernetes.groups import is_outdated, pods_of, size_of
 from tandem_operator.kubernetes.objects import ROLE, Object, condition, is_deleting, label
-from tandem_operator.kubernetes.observed import Observed, is_ready
+from tandem_operator.kubernetes.observed import Observed, is_ready, ready_since
+
+CATCH_UP = timedelta(minutes=1)  # for routers to have a new worker read the last weight update
 
 # Most telling first: a wrong model matters more than the node that its worker is waiting for.
 _REASONS = (
@@ -35,9 +38,12 @@ def find_problem(observed: Observed) -> Problem | None:
     refusal = condition(observed.deployment() or {}, "ReplicaFailure")
     if refusal.get("status") == "True":
         problems.append(Problem("CannotStart", f"router: {refusal.get('message', '')}"))
-    if outdated := [pod["metadata"]["name"] for pod in pods if is_outdated(pod)]:
+    lasting = (pod for pod in pods if observed.now - ready_since(pods_of(pod)[0]) > CATCH_UP)
+    if outdated := [pod["metadata"]["name"] for pod in lasting if is_outdated(pod)]:
         advice = "send a whole one to /admin/weights, or save the weights and change `model`"
-        problems.append(Problem("Outdated", f"{', '.join(outdated)} missed the last weight update: {advice}"))
+        problems.append(
+            Problem("Outdated", f"{', '.join(outdated)} has not got the last weight update: {advice}")
+        )
     return _most_telling(problems)
 
 
