@@ -1,5 +1,9 @@
 """Work lists cover what they should, and each backend agrees with plain attention."""
 
+import sys
+from types import SimpleNamespace
+from unittest.mock import Mock
+
 import numpy as np
 import pytest
 import torch
@@ -9,7 +13,7 @@ from hypothesis import strategies as st
 from tandem.layers.attention import HeadShape
 from tandem.layers.backends import triton as triton_backend
 from tandem.layers.backends.base import Entries
-from tandem.layers.backends.flashinfer import FlashInferBackend, kind_of, within_windows
+from tandem.layers.backends.flashinfer import FlashInferBackend, kind_of
 from tandem.layers.backends.plain import PlainBackend
 from tandem.layers.backends.sharing import shared_prefixes
 from tandem.layers.backends.triton import TritonBackend
@@ -148,15 +152,54 @@ def test_a_sink_counts_once_however_a_tokens_keys_are_cut(softmax, device, asser
     assert_near(bench.attend(bench.triton, softmax), bench.exact(softmax))
 
 
-def test_entries_are_cut_where_a_chunked_window_starts_again():
-    entries = Entries(*np.array([[7, 3], [100, 128], [300, 128], [0, 300]], np.int32))
-    assert np.array(within_windows(entries, 128)).T.tolist() == [
-        [7, 100, 28, 0],
-        [7, 128, 128, 28],
-        [7, 256, 128, 156],
-        [7, 384, 16, 284],
-        [3, 128, 128, 300],
+class StandIn:
+    """FlashInfer's paged wrapper as its documentation has it, to check our plans where there is no GPU."""
+
+    def __init__(self, workspace, layout, backend):
+        assert layout == "HND"
+
+    def plan(self, firsts, bounds, pages, in_last_page, heads, kv_heads, dim, page_size, **options):
+        tables = pages.tensor_split(bounds[1:-1].long())
+        self.requests = list(zip(firsts[:-1], firsts[1:], tables, in_last_page - page_size, strict=True))
+        self.left, self.cap = options["window_left"], options["logits_soft_cap"]
+
+    def run(self, q, cache, out, q_scale, return_lse, enable_pdl):
+        lse = q.new_empty(q.shape[:2])
+        for first, end, table, unused in self.requests:
+            k, v = cache[table].permute(1, 2, 0, 3, 4).flatten(2, 3)[:, 0, : int(unused) or None]
+            scores = q[first:end] @ k.t() * q_scale * q.shape[2] ** -0.5
+            scores = self.cap * torch.tanh(scores / self.cap) if self.cap else scores
+            behind = torch.arange(len(k) - (end - first), len(k))[:, None, None] - torch.arange(len(k))
+            scores = scores.masked_fill((behind < 0) | ((behind > self.left) & (self.left >= 0)), -torch.inf)
+            out[first:end], lse[first:end] = scores.softmax(2) @ v, scores.logsumexp(2) / np.log(2)
+        return (out, lse) if return_lse else out
+
+
+def test_flashinfer_is_given_a_plan_for_each_kind_of_layer(monkeypatch, assert_near):
+    monkeypatch.setitem(
+        sys.modules, "flashinfer", SimpleNamespace(BatchPrefillWithPagedKVCacheWrapper=StandIn)
+    )
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
+    monkeypatch.setattr(torch.cuda, "Event", Mock)
+    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda words: words)
+    shape, cpu, sinks = HeadShape(2, 1, 16), torch.device("cpu"), torch.tensor([1.0, 7.0])
+    softmaxes = [
+        SOFTMAX,
+        Softmax(0.3, 50, 4.0),
+        Softmax(0.3, 128, chunked=True),
+        Softmax(0.3, 50, sinks=sinks),
     ]
+    torch.manual_seed(0)
+    requests = [([], 100, 2100), ([], 256, 128), ([], 70, 1)]
+    bench = Bench(requests, shape, 64, torch.float32, cpu)
+    kinds = {kind_of(softmax, 4096) for softmax in softmaxes}
+    backend = FlashInferBackend(
+        PlainBackend(bench.state.rows.pages), shape, 64, torch.float32, cpu, kinds, 4096
+    )
+    attend = backend.plan(bench.entries, bench.pages, bench.tokens, None)
+    assert attend.__module__ == FlashInferBackend.__module__
+    for softmax in softmaxes:
+        assert_near(attend(bench.q, bench.cache, softmax), bench.exact(softmax))
 
 
 def test_a_step_with_too_many_partial_results_is_planned_more_plainly(device, assert_near, monkeypatch):

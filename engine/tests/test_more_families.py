@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 from more_models import LATENT, WINDOWED
 from tandem.bench.accuracy import compare
 from tandem.config.engine import EngineSettings
+from tandem.config.errors import SetupError
 from tandem.layers.backends.latent import LatentBackend
 from tandem.runner.load import load_runner
 from tandem.worker.engine import Engine
@@ -62,6 +63,18 @@ def test_latent_attention_on_tritons_kernels_takes_both_forms(monkeypatch, tmp_p
 def test_a_latent_page_holds_one_vector_a_token_and_layer():
     runner = runner_of(tiny_model("minicpm3"), device="cpu")
     assert runner.pages.shape[1] == 2 * runner.capacity.page_size * (48 + 8) * 4
+
+
+def test_phi_3_passes_its_original_context_on_request_and_then_shares_no_pages(caplog):
+    folder, [prompt] = tiny_model("phi3"), random_prompts([530])
+    usual, long = runner_of(folder), runner_of(folder, max_model_len=600)
+    errors = compare(long, folder, [prompt], [NEW])
+    assert errors.acceptable, str(errors)
+    assert "long context's angles" in caplog.text
+    assert (usual.capacity.max_model_len, long.capacity.max_model_len) == (512, 600)
+    assert usual.capacity.fingerprint != long.capacity.fingerprint
+    with pytest.raises(SetupError, match="context is 1024 tokens"):
+        runner_of(folder, max_model_len=1025)
 
 
 def rewritten(family, folder, tensors, config):

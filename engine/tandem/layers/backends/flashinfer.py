@@ -6,7 +6,7 @@ takes the steps that are long enough to hide that.
 
 import itertools
 import math
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -48,7 +48,7 @@ def build(
     capability: int,
     dtypes: Iterable[torch.dtype],
     head_dims: Iterable[int],
-    kinds: Iterable[Kind] = (Kind(),),
+    kinds: Collection[Kind] = (Kind(),),
 ) -> None:
     """Compile the kernels into FlashInfer's cache. It needs nvcc, and no GPU."""
     from flashinfer.jit import gen_batch_prefill_module
@@ -74,7 +74,7 @@ class FlashInferBackend:
         page_size: int,
         dtype: torch.dtype,
         device: torch.device,
-        kinds: Iterable[Kind] = (Kind(),),
+        kinds: Collection[Kind] = (Kind(),),
         context: int = 1 << 31,
     ) -> None:
         """`kinds` are those of the model's layers, for requests of up to `context` tokens."""
