@@ -15,9 +15,13 @@ from tandem.protocol.messages import Output, ToRouter
 from worker_link import ids
 
 forks = multiprocessing.get_context("forkserver")
+# What a child would import takes it longer than all else. The server cannot see the tests' own modules.
 forks.set_forkserver_preload(
     [
-        "rank_processes",
+        "httpx",
+        "openai",
+        "pytest",
+        "torch._dynamo",
         "tandem.runner.load",
         "tandem.tiers.setup",
         "tandem.worker.command",

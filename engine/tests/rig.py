@@ -6,7 +6,6 @@ makes a restart cheap, and has a brake on its steps and its reads from peers, wh
 
 import contextlib
 import json
-import multiprocessing
 import os
 import signal
 import threading
@@ -15,16 +14,12 @@ import time
 import httpx
 
 from fake_worker import run_router
+from rank_processes import forks
 from service import free_port, wait_until
 from tandem.router.link import Address
 
 FREE = 2**62
 FAULTS = {"killed": signal.SIGKILL, "frozen": signal.SIGSTOP, "terminated": signal.SIGTERM}
-
-forks = multiprocessing.get_context("forkserver")
-forks.set_forkserver_preload(
-    ["tandem.runner.load", "tandem.worker.loop", "transformers.models.llama.configuration_llama"]
-)
 
 
 class Brake:
