@@ -9,12 +9,16 @@ from hypothesis import HealthCheck, settings
 
 # They start first, so that no core is left alone with one of them at the end.
 LONGEST_FILES = [
+    "test_parallel_models",
     "test_local_serve",
+    "test_parallel_workers",
     "test_local_install",
     "test_api_served",
     "test_api_models",
     "test_faults",
     "test_fleet_served",
+    "test_vision_served",
+    "test_expert_parallel",
     "test_bench_command",
     "test_options_served",
     "test_router_recovery",
