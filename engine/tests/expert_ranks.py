@@ -1,16 +1,20 @@
 """A mixture of each family alone, on one rank or on several real ones."""
 
-import multiprocessing
 import os
+import re
 import zlib
 from types import SimpleNamespace
 
 import torch
 import torch.distributed as dist
 
+from rank_processes import forks, run_node
+from tandem.layers.formats.methods import read_method
 from tandem.layers.formats.plain import Format
+from tandem.layers.formats.quantized import Quantized
 from tandem.layers.parts import Parts
 from tandem.models import mixtures
+from tandem.parallel.experts import rebalance
 from tandem.weights.checkpoint import fill
 from tandem_kernels.suite import TORCH, TRITON
 
@@ -82,12 +86,26 @@ def seeded(name, *shape):
     return torch.randn(shape, generator=torch.Generator().manual_seed(zlib.crc32(name.encode())))
 
 
-def build(family, ranks=None, count=7, hidden=32, inner=10, redundant=0, device=CPU, format=None):
+def _in_fp8_blocks(stored):
+    """Quantises the routed experts in place, as DeepSeek publishes them, and returns their format."""
+    for name in [name for name in stored if re.search(r"experts\.\d", name)]:
+        blocks = stored[name].unflatten(1, (-1, 128)).unflatten(0, (-1, 128))
+        scales = blocks.abs().amax((1, 3), keepdim=True) / 448
+        stored[name] = (blocks / scales).to(torch.float8_e4m3fn).view_as(stored[name])
+        stored[f"{name}_scale_inv"] = scales[:, 0, :, 0]
+    method, scheme_of = read_method({"quant_method": "fp8", "weight_block_size": [128, 128]}, stored)
+    return Quantized(method, "", scheme_of)
+
+
+def build(family, ranks=None, count=7, hidden=32, inner=10, redundant=0, device=CPU, format=None, fp8=False):
+    stored = checkpoint_of(family, count, hidden, inner)
+    if fp8:
+        format = _in_fp8_blocks(stored)
     cuda = device.type == "cuda"
     dtype, kernels = (torch.bfloat16, TRITON) if cuda else (torch.float32, TORCH)
     parts, sizes = Parts(device, dtype, kernels, format or Format(), ranks, redundant), (count, hidden, inner)
     getattr(mixtures, family)(config_of(family, *sizes), "x", 0, parts.norm("norm", hidden, 1e-6), parts)
-    fill(parts.targets, checkpoint_of(family, *sizes), lambda _: None, parts.readers)
+    fill(parts.targets, stored, lambda _: None, parts.readers)
     return parts
 
 
@@ -102,10 +120,17 @@ def step(parts, tokens, real):
     return (x - before)[:real]
 
 
+def run_eager_node(*arguments):
+    """A node that rebalances every few steps."""
+    rebalance.PERIOD, rebalance.LAG = 4, 1
+    run_node(*arguments)
+
+
 def run_ranks(work, size, folder):
     """Calls `work(rank)` in `size` processes. If one raises, all end, and so does this."""
-    multiprocessing.set_forkserver_preload(["tandem.models.mixtures", "pytest"])  # imported once for all
-    torch.multiprocessing.start_processes(_rank, (work, size, folder), size, start_method="forkserver")
+    torch.multiprocessing.start_processes(
+        _rank, (work, size, folder), size, start_method=forks.get_start_method()
+    )
 
 
 def _rank(rank, work, size, folder):

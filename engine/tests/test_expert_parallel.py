@@ -8,13 +8,18 @@ from functools import partial
 import pytest
 import torch
 
-from expert_ranks import CPU, FAMILIES, CpuBuffer, Fp8Tokens, build, run_ranks, step
+from expert_ranks import CPU, FAMILIES, CpuBuffer, Fp8Tokens, build, run_eager_node, run_ranks, step
+from fake_runner import prompt_of
+from rank_processes import nodes
 from tandem.config.sharding import Sharding
 from tandem.parallel.experts import deepep, rebalance
 from tandem.parallel.experts.dispatch import AllToAll
 from tandem.parallel.experts.setup import start_experts
 from tandem.parallel.ranks import make_ranks
 from tandem.worker.metrics import Exposition
+from tandem_kernels.quantized.packed import to_bytes
+from tiny_models import reference_tokens, tiny_model
+from worker_link import Link
 
 SHARDINGS = {
     "dp": Sharding(dp=4, ep=4),
@@ -23,6 +28,11 @@ SHARDINGS = {
     "two stages": Sharding(pp=2, dp=2, ep=2),
     "sliced": Sharding(tp=4),
 }
+FP8_ERROR = 0.08  # two roundings to three bits, which one rank need not make for a few tokens
+
+
+def assert_near(got, wanted, error):
+    assert (got - wanted).norm() <= error * wanted.norm()
 
 
 def assert_steps_agree(parts, alone, sizes, what):
@@ -85,7 +95,7 @@ def rebalancing_evens_the_load_and_changes_no_result(groups):
         )
         for _ in range(8):
             assert_steps_agree(parts, alone, [64], name)
-            layers.after_step()
+            layers.between_steps()
 
         before, after = group.gather(torch.tensor([computed[0], computed[-1]])).t()
         assert after.sum() == before.sum()
@@ -94,12 +104,26 @@ def rebalancing_evens_the_load_and_changes_no_result(groups):
         assert re.search(rb"\ntandem_worker_expert_copies_total [1-9]", Exposition(layers.metrics).render())
 
 
+def fp8_experts_are_dispatched_to_and_copied_with_their_scales(groups):
+    rebalance.PERIOD, rebalance.LAG = 2, 1
+    sizes = {"hidden": 128, "inner": 128, "fp8": True}
+    layers = start_experts(parts := build("deepseek", groups["dp"], redundant=5, **sizes))
+    homes, wanted = parts.mixtures[0].router.tickets.clone(), step(build("deepseek", **sizes), 8, 8)
+    # Only on a GPU do these experts ask for tokens in FP8.
+    type(parts.mixtures[0].experts).to_fp8 = staticmethod(partial(to_bytes, code="fp8", group=128))
+    for _ in range(4):
+        assert_near(step(parts, 8, 8), wanted, FP8_ERROR)
+        layers.between_steps()
+    assert not parts.mixtures[0].router.tickets.equal(homes)
+
+
 def all_cases(rank):
     groups = {name: make_ranks(sharding, rank, "gloo") for name, sharding in SHARDINGS.items()}
     every_family_under_every_sharding(groups)
     fewer_experts_than_ranks(groups)
     tokens_travel_in_fp8_and_through_the_calls_of_deepep(groups)
     rebalancing_evens_the_load_and_changes_no_result(groups)
+    fp8_experts_are_dispatched_to_and_copied_with_their_scales(groups)
 
 
 def test_four_ranks_equal_one(tmp_path):
@@ -117,24 +141,35 @@ def test_the_load_metric_counts_each_real_token_for_its_experts():
     assert (len(counts), counts["1"], sum(map(int, counts.values()))) == (7, "0", 12)
 
 
-def on_one_gpu(through_deepep, rank):
+def test_a_worker_copies_experts_while_it_serves_and_exports_their_load(monkeypatch):
+    monkeypatch.setattr("rank_processes.run_node", run_eager_node)
+    model, prompt = tiny_model("mixtral"), prompt_of(9, vocab=500)
+    with nodes(model, tp=2, ep=2, redundant_experts=3) as worker:
+        link = Link(*worker.replicas())
+
+        assert link.result(link.submit(prompt, 20)) == reference_tokens(model, prompt, 20)
+
+        assert link.metric("expert_copies_total") > 0
+        counts = re.findall(r"expert_tokens_total{\S+ (\S+)", link.get("/metrics"))
+        assert sum(map(float, counts)) == (9 + 19) * 2 * 2  # two layers, and two experts a token
+
+
+def on_one_gpu(through_deepep, fp8, rank):
     os.environ.update(NCCL_HOSTID=f"rank-{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
     if not through_deepep:
         sys.modules["deep_ep"] = None
     torch.cuda.set_device(device := torch.device("cuda", 0))
     torch.cuda.set_stream(torch.cuda.Stream())
     rebalance.PERIOD, rebalance.LAG = 2, 1
-    sizes = {"count": 31, "hidden": 2048, "inner": 256, "device": device}
+    sizes = {"count": 31, "hidden": 2048, "inner": 1024, "device": device, "fp8": fp8}
     parts = build("qwen", make_ranks(Sharding(dp=2, ep=2), rank, "nccl"), redundant=5, **sizes)
     alone, layers, mixture = build("qwen", **sizes), start_experts(parts), parts.mixtures[0]
     assert isinstance(mixture.dispatch, deepep.DeepEP if through_deepep else AllToAll)
 
-    def assert_near(got, wanted):
-        assert (got - wanted).norm() <= 0.02 * wanted.norm()
-
+    near = partial(assert_near, error=FP8_ERROR if fp8 else 0.02)
     for tokens, real in (1, 1 - rank), (64, 64 - 9 * rank), (3000, 3000 * rank), (300, 290), (16, 16):
-        assert_near(step(parts, tokens, real), step(alone, tokens, real))
-        layers.after_step()
+        near(step(parts, tokens, real), step(alone, tokens, real))
+        layers.between_steps()
 
     x, graph = torch.zeros(16, 2048, dtype=parts.dtype, device=device), torch.cuda.CUDAGraph()
     graph.capture_begin(capture_error_mode="thread_local")
@@ -144,13 +179,14 @@ def on_one_gpu(through_deepep, rank):
         before = x.normal_().clone()
         alone.mixtures[0].add_to(wanted := x.clone())
         graph.replay()
-        layers.after_step()
-        assert_near(x.float() - before, wanted.float() - before)
+        layers.between_steps()
+        near(x.float() - before, wanted.float() - before)
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("fp8", [False, True])
 @pytest.mark.parametrize("through_deepep", [False, True])
-def test_two_ranks_on_one_gpu_equal_one_op_by_op_and_in_a_graph(through_deepep, tmp_path):
+def test_two_ranks_on_one_gpu_equal_one_op_by_op_and_in_a_graph(through_deepep, fp8, tmp_path):
     if through_deepep:
         pytest.importorskip("deep_ep")
-    run_ranks(partial(on_one_gpu, through_deepep), 2, tmp_path)
+    run_ranks(partial(on_one_gpu, through_deepep, fp8), 2, tmp_path)
