@@ -75,11 +75,21 @@ def test_deep_gemm_is_given_whole_blocks_and_its_result_is_finished(form, monkey
     def by_its_documentation(x, weight, out):
         left = x[0].float() * x[1].repeat_interleave(128, 1)
         right = weight[0].float() * weight[1].repeat_interleave(128, 0).repeat_interleave(128, 1)
-        assert weight[1].is_contiguous() and x[1].stride() == (1, 4)
+        assert weight[1].is_contiguous() and x[1].stride(0) == 1 and x[1].stride(1) % 4 == 0
         out.copy_(left @ right.t())
 
     monkeypatch.setattr(library, "_deep_gemm", by_its_documentation)
+    assert library._works.__wrapped__(device, 128)
     check("fp8 blocks", form, (3, 512, 256), [LIBRARY], torch.float32, device, assert_near)
+
+
+def test_a_deep_gemm_that_is_broken_or_wrong_is_left_out(monkeypatch, device):
+    def broken(x, weight, out):
+        raise RuntimeError("no nvcc")
+
+    for stand_in in (broken, lambda x, weight, out: out.zero_()):
+        monkeypatch.setattr(library, "_deep_gemm", stand_in)
+        assert not library._works.__wrapped__(device, 128)
 
 
 @pytest.mark.gpu

@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 import xxhash
 
-from tandem_kernels.launch import is_hopper_or_later, power_of_two
+from tandem_kernels.launch import cdiv, is_hopper_or_later, power_of_two
 from tandem_kernels.matmul import LIBRARY, Method
 from tandem_kernels.quantized import library
 from tandem_kernels.quantized.packed import SPAN, Packed
@@ -39,9 +39,9 @@ def _sources_digest() -> str:
 
 def vector_method(weight: Packed, rows: int, warps: int) -> Method:
     """The one in which a thread holds 16 bytes of each of `rows` rows at a time."""
-    whole = warps * 32 * 16 * 8 // weight.coding.bits
-    depth = min(whole, max(SPAN, power_of_two(weight.inputs)))
-    return Method("vector", 1, rows * whole // depth, depth, warps)
+    a_warp = 32 * 16 * 8 // weight.coding.bits
+    warps = min(warps, power_of_two(cdiv(weight.inputs, a_warp)))
+    return Method("vector", 1, rows, warps * a_warp, warps)
 
 
 def _skinny(side: int, rows: int, folds: int, stages: int) -> Method:

@@ -122,8 +122,8 @@ def packed_add_token(
         outputs, method = weight.shape[1], vector_method(weight, 8, 4)
         out = x.new_empty(width, outputs // 2 if gated else outputs)
         _vector[(cdiv(outputs, method.outputs), width)](
-            x, weight.values, weight.scales, weight.offsets, weight.order, bias, routes.ids, spots, out, outputs,
-            weight.scales.stride(0), gated, method.outputs, method.depth, num_warps=method.warps,
+            x, weight.values, weight.scales, weight.offsets, weight.order, bias, routes.ids, spots, out,
+            outputs, weight.scales.stride(0), gated, method.outputs, method.depth, num_warps=method.warps,
             **layout_of(weight), **overlap(x.device),
         )  # fmt: skip
         x = out
@@ -179,8 +179,8 @@ def _grouped(
         if x_scales_ptr is None:
             y = tl.trans(
                 times_tile(
-                    x_ptr + source * INPUTS, rows, scales_ptr, offsets_ptr, order_ptr, expert * INPUTS, scale_at,
-                    CODE, BITS, GROUP, INPUTS, STAGES,
+                    x_ptr + source * INPUTS, rows, scales_ptr, offsets_ptr, order_ptr, expert * INPUTS,
+                    scale_at, CODE, BITS, GROUP, INPUTS, STAGES,
                 )
             )  # fmt: skip
         else:
@@ -239,8 +239,8 @@ def _vector(
         order_ptr += expert * INPUTS
     y = times_vector(
         x_ptr if UP else x_ptr + place * INPUTS, None, values_ptr, scales_ptr, offsets_ptr, order_ptr,
-        expert * OUTPUTS + output, expert * SCALES + scales_at(output, OUTPUTS, GROUP, HEIGHT, INPUTS), 0.0, 0.0,
-        CODE, BITS, GROUP, INPUTS, BLOCK_IN, OVERLAP and not UP,
+        expert * OUTPUTS + output, expert * SCALES + scales_at(output, OUTPUTS, GROUP, HEIGHT, INPUTS),
+        0.0, 0.0, CODE, BITS, GROUP, INPUTS, BLOCK_IN, OVERLAP and not UP,
     )[None, :]  # fmt: skip
     if bias_ptr is not None:
         y += tl.load(bias_ptr + expert * OUTPUTS + output).to(tl.float32)[None, :]

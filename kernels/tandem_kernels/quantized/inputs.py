@@ -38,8 +38,8 @@ def _launch(
     group: int,
 ) -> None:
     weight, eps, offset = norm or (None, 0.0, 0.0)
-    # With no norm, and scales by groups, no program needs a whole row.
-    block = min(2048 if group and not norm else 1 << 30, power_of_two(out.shape[1]))
+    whole_rows = norm or (scales is not None and not group)
+    block = power_of_two(out.shape[1] if whole_rows else min(2048, out.shape[1]))
     _prepare[(x.shape[0], cdiv(out.shape[1], block))](
         x, weight, order, out, scales, eps, offset, largest, x.shape[1], out.shape[1], group or block, block,
         num_warps=max(1, min(16, block // 512)), **overlap(x.device),

@@ -19,7 +19,7 @@ from tandem_kernels.launch import cdiv, let_next_start, overlap, wait_for_inputs
 from tandem_kernels.matmul import LIBRARY, Product, _finish, matmul
 from tandem_kernels.norm import Norm
 from tandem_kernels.quantized.inputs import in_bytes, ordered
-from tandem_kernels.quantized.packed import SPAN, Packed
+from tandem_kernels.quantized.packed import SPAN, Coding, Packed
 from tandem_kernels.quantized.tiles import layout_of, scales_at, span_of, weights_of
 
 log = logging.getLogger(__name__)
@@ -34,23 +34,48 @@ def serves(weight: Packed, dtype: torch.dtype) -> bool:
         return False
     if torch.cuda.get_device_capability(weight.values.device)[0] != 9:
         return False
-    return not group or (height == SPAN and deep_gemm_works(weight.values.device))
+    if group and not (height == SPAN and importlib.util.find_spec("deep_gemm")):
+        return False
+    return _works(weight.values.device, group)
 
 
 @functools.cache
-def deep_gemm_works(device: torch.device) -> bool:
-    """It compiles at first use and its interface moves, so being installed is not enough."""
-    if not importlib.util.find_spec("deep_gemm"):
-        return False
-    ones = torch.ones(2 * SPAN, SPAN, device=device).to(torch.float8_e4m3fn)
-    out = torch.zeros(SPAN, SPAN, dtype=torch.bfloat16, device=device)
-    scales = torch.ones(1, SPAN, device=device)
+def _works(device: torch.device, group: int) -> bool:
+    """DeepGEMM compiles at first use and both interfaces move, so being installed is not enough."""
+    height, outputs = group or 1, 2 * SPAN
+    values = torch.ones(outputs, SPAN, device=device).to(torch.float8_e4m3fn).view(torch.uint8)
+    scales = torch.ones(outputs // height, 1, device=device)
+    x, x_scales = values[:17].view(torch.float8_e4m3fn), torch.ones(1, 20, device=device)
+    weight = Packed(Coding("fp8", group, height, True), SPAN, values, scales, paired=True)
     try:
-        _deep_gemm((ones[:SPAN], scales.t()), (ones[::2], torch.ones(1, 1, device=device)), out)
-    except (ImportError, AttributeError, AssertionError, RuntimeError, TypeError, OSError) as error:
-        log.warning("DeepGEMM is left out, as it does not run: %s", error)
+        return bool((_in_fp8(x, x_scales, weight, torch.bfloat16) == SPAN).all())
+    except (
+        ImportError,
+        AttributeError,
+        AssertionError,
+        RuntimeError,
+        TypeError,
+        ValueError,
+        OSError,
+    ) as error:
+        log.warning("%s is left out, as it does not run: %s", "DeepGEMM" if group else "_scaled_mm", error)
         return False
-    return bool((out == SPAN).all())
+
+
+def _in_fp8(codes: Tensor, x_scales: Tensor, weight: Packed, dtype: torch.dtype) -> Tensor:
+    """[halves, tokens, outputs / halves], from inputs as `in_bytes` gives them."""
+    tokens, outputs, values = len(codes), len(weight.values), weight.values.view(codes.dtype)
+    if not weight.coding.group:
+        by_token, by_output = x_scales.view(-1, 1)[:tokens], weight.scales.view(1, outputs)
+        return torch._scaled_mm(codes, values.t(), by_token, by_output, out_dtype=dtype, use_fast_accum=True)[
+            None
+        ]
+    # DeepGEMM's blocks are of neighbouring rows, so gate and up are a product each.
+    halves = 1 + weight.paired
+    y = codes.new_empty(halves, tokens, outputs // halves, dtype=dtype)
+    for half, scales in enumerate(weight.scales.chunk(halves)):
+        _deep_gemm((codes, x_scales.t()[:tokens]), (values[half::halves], scales), y[half])
+    return y
 
 
 def _deep_gemm(x: tuple[Tensor, Tensor], weight: tuple[Tensor, Tensor], out: Tensor) -> None:
@@ -71,23 +96,13 @@ def multiply(
         product = Product(unpack(weight, x.dtype), bias, None, gated)
         return matmul(ordered(x, norm, weight.order), product, LIBRARY, out, add)
     tokens, outputs = x.shape[0], weight.values.shape[0]
-    codes, x_scales = in_bytes(x, norm, weight.coding)
-    values, x_scales = weight.values.view(codes.dtype), x_scales.t()[:tokens]
-    # DeepGEMM's blocks are of neighbouring rows, so gate and up are a product each.
-    halves = 2 if weight.paired and weight.coding.group else 1
-    if weight.coding.group:
-        y = x.new_empty(halves, tokens, outputs // halves)
-        for half, scales in enumerate(weight.scales.chunk(halves)):
-            _deep_gemm((codes, x_scales), (values[half::halves], scales), y[half])
-    else:
-        by_token, by_output = x_scales.as_strided((tokens, 1), (1, 1)), weight.scales.view(1, outputs)
-        y = torch._scaled_mm(codes, values.t(), by_token, by_output, out_dtype=x.dtype, use_fast_accum=True)
+    y = _in_fp8(*in_bytes(x, norm, weight.coding), weight, x.dtype)
     if bias is None and out is None and not gated:
         return y.view(tokens, outputs)
     if out is None:
         out = x.new_empty(tokens, outputs // 2 if gated else outputs)
     _after[(tokens, cdiv(outputs, 2048))](
-        y, bias, out, outputs, halves, 2048, gated, add, **overlap(x.device)
+        y, bias, out, outputs, len(y), 2048, gated, add, **overlap(x.device)
     )
     return out
 

@@ -60,7 +60,7 @@ def _byte_sums(raw: tl.tensor, x: tl.tensor, CODE: tl.constexpr) -> tl.tensor:
 def _add_plane(
     total: tl.tensor, words: tl.tensor, x: tl.tensor, PLANE: tl.constexpr, CODE: tl.constexpr
 ) -> tl.tensor:
-    """total, words: [pieces, rows, 4]; x: [pieces, 1, 8]. Adds the products over 2^85; int4 still has its 8."""
+    """total, words: [pieces, rows, 4]; x: [pieces, 1, 8]. Adds products over 2^85; int4 keeps its 8."""
     halves = tl.split(tl.reshape(x, (x.shape[0], 1, 4, 2)))
     for half in tl.static_range(2):
         total += _product(words, halves[half], 16 * half + 4 * PLANE, CODE)
@@ -99,6 +99,52 @@ def _scaled(
 
 
 @triton.jit
+def _add_pieces(
+    running: tl.tuple,
+    raw: tl.tensor,
+    piece: tl.tensor,
+    x_ptr: tl.tensor,
+    norm_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
+    offsets_ptr: tl.tensor,
+    order_ptr: tl.tensor,
+    scale_at: tl.tensor,
+    NORM_OFFSET: tl.constexpr,
+    CODE: tl.constexpr,
+    BITS: tl.constexpr,
+    GROUP: tl.constexpr,
+    INPUTS: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
+    """`running` has the sums of products [pieces, rows], and of the inputs and their squares [pieces, 1]."""
+    TOGETHER: tl.constexpr = GROUP // 32 if GROUP >= 32 else 1 if GROUP > 0 else 4  # planes with one scale
+    acc, all_inputs, squares = running
+    if BITS == 8:
+        # By halves, since one load would spread a piece's 16 inputs over two threads.
+        halves = tl.split(tl.permute(tl.reshape(raw, (raw.shape[0], raw.shape[1], 2, 8)), (0, 1, 3, 2)))
+        sums, x_sums = tl.zeros(acc.shape, tl.float32), tl.zeros(squares.shape, tl.float32)
+        for half in tl.static_range(2):
+            x, more = _eight_inputs(x_ptr, norm_ptr, order_ptr, piece * 16 + half * 8, NORM_OFFSET, INPUTS)
+            sums += _byte_sums(halves[half], x, CODE)
+            squares, x_sums = squares + more, x_sums + tl.sum(x, 2)
+        acc += _scaled(sums, x_sums, scales_ptr, offsets_ptr, scale_at, piece * 16, GROUP, INPUTS)
+        all_inputs += x_sums
+    else:
+        for leader in tl.static_range(0, 4, TOGETHER):
+            total, x_sums = tl.zeros(raw.shape, tl.float32), tl.zeros(squares.shape, tl.float32)
+            for plane in tl.static_range(leader, leader + TOGETHER):
+                first = piece // 4 * 128 + plane * 32 + piece % 4 * 8
+                x, more = _eight_inputs(x_ptr, norm_ptr, order_ptr, first, NORM_OFFSET, INPUTS)
+                total = _add_plane(total, raw, x, plane, CODE)
+                squares, x_sums = squares + more, x_sums + tl.sum(x, 2)
+            sums = tl.sum(total, 2) * 2.0**85
+            if CODE == "int4":
+                sums -= x_sums * 8
+            acc += _scaled(sums, x_sums, scales_ptr, offsets_ptr, scale_at, first, GROUP, INPUTS)
+            all_inputs += x_sums
+    return acc, all_inputs, squares
+
+
+@triton.jit
 def times_vector(
     x_ptr: tl.tensor,
     norm_ptr: tl.tensor,
@@ -120,16 +166,16 @@ def times_vector(
     """[rows] in fp32. With WAIT, it asks for all its weights and then waits for x."""
     PIECES: tl.constexpr = (INPUTS + 127) // 128 * BITS
     AT_ONCE: tl.constexpr = BLOCK_IN * BITS // 128
-    TOGETHER: tl.constexpr = GROUP // 32 if GROUP >= 32 else 1 if GROUP > 0 else 4  # planes with one scale
     rows = values_ptr + row.to(tl.int64) * (PIECES * 16)
-    raw = _pieces(rows, tl.arange(0, AT_ONCE), PIECES, BITS)
+    piece = tl.arange(0, AT_ONCE)
+    raw = _pieces(rows, piece, PIECES, BITS)
     if GROUP == 0:
         scale = tl.load(scales_ptr + scale_at).to(tl.float32)
         if offsets_ptr is not None:
             offset = tl.load(offsets_ptr + scale_at).to(tl.float32)
     if WAIT:
-        for start in tl.static_range(AT_ONCE, PIECES, 256):
-            prefetch(rows[:, None] + tl.minimum(start + tl.arange(0, 32) * 8, PIECES - 1)[None, :] * 16)
+        for ahead in tl.static_range(AT_ONCE, PIECES, 256):
+            prefetch(rows[:, None] + tl.minimum(ahead + tl.arange(0, 32) * 8, PIECES - 1)[None, :] * 16)
         if GROUP:
             line = scale_at[:, None] + tl.minimum(tl.arange(0, 16) * 32, (INPUTS - 1) // GROUP)[None, :]
             prefetch(scales_ptr + line)
@@ -137,37 +183,19 @@ def times_vector(
                 prefetch(offsets_ptr + line)
 
     wait_for_inputs(WAIT)
-    acc = tl.zeros((AT_ONCE, row.shape[0]), tl.float32)
-    squares, all_inputs = tl.zeros((AT_ONCE, 1), tl.float32), tl.zeros((AT_ONCE, 1), tl.float32)
-    for start in tl.static_range(0, PIECES, AT_ONCE):
-        piece = start + tl.arange(0, AT_ONCE)
-        if start > 0:
-            raw = _pieces(rows, piece, PIECES, BITS)
-        if BITS == 8:
-            # By halves, since one load would spread a piece's 16 inputs over two threads.
-            halves = tl.split(tl.permute(tl.reshape(raw, (AT_ONCE, row.shape[0], 2, 8)), (0, 1, 3, 2)))
-            sums, x_sums = tl.zeros(acc.shape, tl.float32), tl.zeros((AT_ONCE, 1), tl.float32)
-            for half in tl.static_range(2):
-                x, more = _eight_inputs(
-                    x_ptr, norm_ptr, order_ptr, piece * 16 + half * 8, NORM_OFFSET, INPUTS
-                )
-                sums += _byte_sums(halves[half], x, CODE)
-                squares, x_sums = squares + more, x_sums + tl.sum(x, 2)
-            acc += _scaled(sums, x_sums, scales_ptr, offsets_ptr, scale_at, piece * 16, GROUP, INPUTS)
-            all_inputs += x_sums
-        else:
-            for leader in tl.static_range(0, 4, TOGETHER):
-                total, x_sums = tl.zeros(raw.shape, tl.float32), tl.zeros((AT_ONCE, 1), tl.float32)
-                for plane in tl.static_range(leader, leader + TOGETHER):
-                    first = piece // 4 * 128 + plane * 32 + piece % 4 * 8
-                    x, more = _eight_inputs(x_ptr, norm_ptr, order_ptr, first, NORM_OFFSET, INPUTS)
-                    total = _add_plane(total, raw, x, plane, CODE)
-                    squares, x_sums = squares + more, x_sums + tl.sum(x, 2)
-                sums = tl.sum(total, 2) * 2.0**85
-                if CODE == "int4":
-                    sums -= x_sums * 8
-                acc += _scaled(sums, x_sums, scales_ptr, offsets_ptr, scale_at, first, GROUP, INPUTS)
-                all_inputs += x_sums
+    nothing = tl.zeros((AT_ONCE, 1), tl.float32)
+    running = tl.zeros((AT_ONCE, row.shape[0]), tl.float32), nothing, nothing
+    running = _add_pieces(
+        running, raw, piece, x_ptr, norm_ptr, scales_ptr, offsets_ptr, order_ptr, scale_at,
+        NORM_OFFSET, CODE, BITS, GROUP, INPUTS,
+    )  # fmt: skip
+    for start in range(AT_ONCE, PIECES, AT_ONCE):  # unrolled, it would load a long row at once, and spill
+        later = _pieces(rows, start + piece, PIECES, BITS)
+        running = _add_pieces(
+            running, later, start + piece, x_ptr, norm_ptr, scales_ptr, offsets_ptr, order_ptr, scale_at,
+            NORM_OFFSET, CODE, BITS, GROUP, INPUTS,
+        )  # fmt: skip
+    acc, all_inputs, squares = running
     y = tl.sum(acc, 0)
     if GROUP == 0:
         y *= scale

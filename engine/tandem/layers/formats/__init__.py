@@ -29,7 +29,11 @@ def choose_format(folder: Path, settings: EngineSettings) -> Format:
     """Before the weights are in `folder`, it may have to guess which matrices are quantised."""
     raw, wanted = _quantization_config(folder), settings.quantization
     if raw:
-        name, scheme_of = read_method(raw, _tensor_names(folder))
+        name, scheme_of = read_method(raw, names := _tensor_names(folder))
+        if isinstance(names, set) and not any(scheme_of(_matrix_of(tensor)) for tensor in names):
+            raise SetupError(
+                f"config.json says that the checkpoint is quantised with {name}, but no tensor is"
+            )
         if wanted and wanted != name:
             raise SetupError(
                 f"the checkpoint is quantised already, with {name}: "
@@ -44,6 +48,10 @@ def choose_format(folder: Path, settings: EngineSettings) -> Format:
         )
     scheme, usual = scheme_at_load(wanted), _UsualNames()
     return Quantized(f"{wanted} at load", "", lambda name: scheme if name in usual else None)
+
+
+def _matrix_of(tensor: str) -> str:
+    return tensor.removesuffix("_blocks") if tensor.endswith("_blocks") else tensor.rpartition(".")[0]
 
 
 def _quantization_config(folder: Path) -> Any:

@@ -16,7 +16,7 @@ from tandem.config.errors import SetupError
 from tandem.layers.formats.scheme import Scheme, Stored
 from tandem.layers.share import ShardingError, Share, places
 from tandem_kernels.launch import cdiv
-from tandem_kernels.quantized.packed import SPAN, Coding, Packed, decode, pack
+from tandem_kernels.quantized.packed import SPAN, Code, Coding, Packed, decode, pack
 from tandem_kernels.quantized.tiles import has_fp8
 
 if TYPE_CHECKING:
@@ -36,6 +36,15 @@ def can_join(schemes: Sequence[Scheme]) -> bool:
     return (len(codes) == 1 or codes == {"int4", "int8"}) and len({s.ordered for s in schemes}) == 1
 
 
+def rounding_pays(parts: "Parts", code: Code) -> bool:
+    """Whether products of 8 bits are faster here, and nobody has asked for the precision of fp32."""
+    return (
+        parts.device.type == "cuda"
+        and parts.dtype.itemsize == 2
+        and (code == "int8" or has_fp8(parts.device))
+    )
+
+
 def empty_packed(parts: "Parts", products: Sequence[Sequence[Matrix]], paired: bool, *slots: int) -> Packed:
     """For one product, or for one of each expert."""
     matrices = [matrix for product in products for matrix in product]
@@ -50,10 +59,7 @@ def empty_packed(parts: "Parts", products: Sequence[Sequence[Matrix]], paired: b
         for rows in share.rows
     ) and (paired or all(len(before) % SPAN == 0 for before in rows[:-1]))
     has_offsets, eight_bits = any(s.has_offsets for s in schemes), all(s.rounds for s in schemes)
-    suits = (
-        parts.device.type == "cuda" and parts.dtype.itemsize == 2 and group in (0, SPAN) and not has_offsets
-    )
-    rounds = eight_bits and suits and (code == "int8" or has_fp8(parts.device))
+    rounds = eight_bits and group in (0, SPAN) and not has_offsets and rounding_pays(parts, code)
     coding = Coding(code, group, SPAN if in_blocks else 1, rounds)
 
     def empty(dtype: torch.dtype, *shape: int) -> Tensor:
@@ -100,7 +106,7 @@ def want_packed(
     key: str = "",
     view: Callable[[Stored], Stored] | None = None,
 ) -> None:
-    """Have one matrix filled. `view` gives the tensors that the schemes read, and `key` sets targets apart."""
+    """Have one matrix filled. `view` gives the tensors that schemes read, and `key` sets targets apart."""
 
     def want(name: str, target: Tensor, read: Callable[[Stored], Tensor]) -> None:
         parts.want(f"{name}.packed{key}", target, (lambda stored: read(view(stored))) if view else read)

@@ -110,10 +110,11 @@ class Gptq(_Transposed):
     zero_shortfall: int = 1  # the first version of the format stores each zero less 1
 
     def unsigned(self, stored: Stored, matrix: Share, rows: slice) -> Tensor:
-        if rows.start == 0:
-            self._check_config(stored, matrix)
         shape = self.words(matrix.shape[1]), matrix.shape[0]
-        return fields(tensor_of(stored, f"{matrix.name}.qweight", torch.int32, shape)[:, rows].t(), self.bits)
+        words = tensor_of(stored, f"{matrix.name}.qweight", torch.int32, shape)
+        if rows.start == matrix.rows[0].start:
+            self._check_config(stored, matrix)
+        return fields(words[:, rows].t(), self.bits)
 
     def zeros(self, stored: Stored, matrix: Share) -> Tensor:
         return (super().zeros(stored, matrix) + self.zero_shortfall) & (2**self.bits - 1)
