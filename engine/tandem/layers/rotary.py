@@ -53,5 +53,7 @@ def rotary_angles(
         frequencies, gain = 1 / rope["rope_theta"] ** (torch.arange(0, turned, 2).float() / turned), 1.0
     else:
         frequencies, gain = ROPE_INIT_FUNCTIONS[scaling](config, layer_type=kind)
+    if device.type == "meta":  # arithmetic there imports torch._dynamo, which takes a second
+        return torch.empty(positions, 2 * len(frequencies), device=device)
     angles = torch.arange(positions, device=device).float()[:, None] * frequencies.to(device)
     return torch.cat([angles.cos(), angles.sin()], dim=1) * gain
