@@ -15,6 +15,8 @@ LONGEST_FILES = [
     "test_local_install",
     "test_api_served",
     "test_api_models",
+    "test_vision_models",
+    "test_vision_served",
     "test_faults",
     "test_fleet_served",
     "test_vision_served",
