@@ -97,7 +97,8 @@ class Scoring:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._model, name)
 
-    def head(self, x: Tensor, out: Tensor | None = None) -> Tensor:
+    def head(self, *state: Tensor, out: Tensor | None = None) -> Tensor:
+        [x] = state
         tell(self._beside, Score(len(x)))
         return self._model.head(self._group.broadcast_(x), out=out)
 
