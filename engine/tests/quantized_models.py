@@ -12,7 +12,7 @@ import gguf
 import numpy as np
 import torch
 from compressed_tensors.compressors import BaseCompressor
-from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32
+from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32, unpack_from_int32
 from compressed_tensors.entrypoints.convert.converters.autoawq import AutoAWQConverter
 from compressed_tensors.quantization import QuantizationArgs, QuantizationScheme
 from compressed_tensors.quantization.utils import calculate_qparams
@@ -132,6 +132,21 @@ def gptq(bits=4, group_size=32, sym=True, desc_act=False, checkpoint_format="gpt
             ".scales": scales.t().half(),
             ".g_idx": (order.argsort() // group).int(),
         }, exact[:, order.argsort()]
+
+    return config, writer
+
+
+def compressed_ordered():
+    """As compressed-tensors wrote an activation order, until it dropped them."""
+    config, compress = compressed("pack-quantized", num_bits=4, strategy="group", group_size=32)
+    config["config_groups"]["group_0"]["weights"]["actorder"] = "group"
+
+    def writer(weight):
+        order = torch.randperm(weight.shape[1], generator=torch.Generator().manual_seed(0))
+        stored, exact = compress(weight[:, order])
+        numbers = unpack_from_int32(stored[".weight_packed"], 4, weight.shape)[:, order.argsort()]
+        stored |= {".weight_packed": pack_to_int32(numbers, 4), ".weight_g_idx": order.argsort().int() // 32}
+        return stored, exact[:, order.argsort()]
 
     return config, writer
 

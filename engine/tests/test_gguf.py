@@ -28,6 +28,11 @@ MODELS = {
 TEXT = "It's 12345  o'clock,\n\n   HE'LL say:\tnaïve 日本語 🙂<|im_end|> x2"
 
 
+@pytest.fixture(autouse=True)
+def own_cache(monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+
+
 @pytest.mark.parametrize(
     ("family", "usual", "others"),
     [

@@ -40,6 +40,7 @@ FORMATS = {
     "int8 uneven": lambda: compressed("int-quantized", strategy="channel", symmetric=False),
     "w4a16": lambda: compressed("pack-quantized", **INT4),
     "w4a16 uneven": lambda: compressed("pack-quantized", **INT4, symmetric=False),
+    "w4a16 ordered": formats.compressed_ordered,
     "w8a16": lambda: compressed("pack-quantized", strategy="channel"),
     "awq": formats.awq,
     "gptq": formats.gptq,

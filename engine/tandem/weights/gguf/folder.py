@@ -1,11 +1,15 @@
-"""A folder with a GGUF file's config and tokenizer, and a link to the file. It ends with the process."""
+"""A folder with a GGUF file's config and tokenizer, and a link to the file.
 
-import atexit
+It is named by its content and appears whole, so processes share it and it is never stale.
+"""
+
 import functools
 import json
-import shutil
+import os
 import tempfile
 from pathlib import Path
+
+import xxhash
 
 from tandem.config.errors import SetupError
 from tandem.weights.gguf.header import read_header
@@ -31,15 +35,27 @@ def _folder(file: Path, *version: int) -> Path:
         raise SetupError(f"cannot use {file}: it lacks {error}") from None
     except Exception as error:  # metadata may be of any type, and `tokenizers` raises the base class
         raise SetupError(f"cannot use {file}: {error}") from None
+    texts = {
+        "config.json": json.dumps(config),
+        "tokenizer_config.json": json.dumps(tokenizer_config),
+        "tokenizer.json": tokenizer.to_str(),
+    }
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "tandem", "gguf").expanduser()
+    folder = cache / xxhash.xxh3_128_hexdigest(os.fsencode(file) + "".join(texts.values()).encode())
     try:
-        folder = Path(tempfile.mkdtemp(prefix="tandem-gguf-"))
-        atexit.register(shutil.rmtree, folder, ignore_errors=True)
-        (folder / LINK).symlink_to(file)
-        (folder / "config.json").write_text(json.dumps(config))
-        (folder / "tokenizer_config.json").write_text(json.dumps(tokenizer_config))
-        (folder / "tokenizer.json").write_text(tokenizer.to_str(), "utf-8")
+        if not folder.is_dir():
+            _write(folder, texts, file)
     except OSError as error:
-        raise SetupError(
-            f"cannot write the tokenizer of {file} ({error}): point TMPDIR at a folder"
-        ) from None
+        if not folder.is_dir():  # or else another process was first
+            raise SetupError(f"cannot write in {cache} ({error.strerror}): set XDG_CACHE_HOME") from None
     return folder
+
+
+def _write(folder: Path, texts: dict[str, str], file: Path) -> None:
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+        (draft := Path(scratch, "draft")).mkdir()
+        (draft / LINK).symlink_to(file)
+        for name, text in texts.items():
+            (draft / name).write_text(text, "utf-8")
+        draft.rename(folder)
