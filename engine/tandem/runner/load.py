@@ -119,6 +119,10 @@ def load_model(name: str, settings: EngineSettings, progress: Progress, ranks: R
         return make(config, 1, parts), parts
 
     unsplit, whole = measure(Ranks())
+    if settings.quantization and not any(target.dtype == torch.uint8 for target in whole.targets.values()):
+        raise SetupError(
+            "none of this model's matrices can be quantised: leave `engine.quantization` (--quantization) out"
+        )
     memory.check_weights_fit(measure_rank(measure, ranks, unsplit, whole).weight_bytes, device, settings)
     ranks.each(0)  # no rank goes on to its weights while another may refuse
 
