@@ -19,7 +19,6 @@ from urllib.parse import quote
 import numpy as np
 import pytest
 from aiohttp import web
-from aiohttp.abc import AbstractResolver
 from PIL import Image
 
 from tandem.api.errors import ApiError
@@ -242,7 +241,7 @@ def test_only_public_addresses_are_allowed():
     ]
 
 
-class Site(AbstractResolver):
+class Site:
     """A server on each of two loopback addresses, and a resolver that knows no others."""
 
     OPEN, SHUT = "127.0.0.1", "127.0.0.2"
@@ -255,14 +254,10 @@ class Site(AbstractResolver):
         return f"http://{name}:{self.ports[self.names.get(name, [name])[-1]]}/{path}"
 
     def fetcher(self, **options):
-        return Fetcher([ip_network(self.OPEN)], resolver=self, **options)
+        return Fetcher([ip_network(self.OPEN)], look_up=self.look_up, **options)
 
-    async def resolve(self, host, port=0, family=socket.AF_INET):
-        common = {"hostname": host, "family": socket.AF_INET, "proto": 0, "flags": socket.AI_NUMERICHOST}
-        return [common | {"host": address, "port": self.ports[address]} for address in self.names[host]]
-
-    async def close(self):
-        pass
+    def look_up(self, host, port, family, kind):
+        return [(socket.AF_INET, kind, 0, "", (at, self.ports[at])) for at in self.names[host]]
 
     async def handle(self, request):
         self.seen.append(request.transport.get_extra_info("sockname")[0])
@@ -309,12 +304,12 @@ def test_the_guard_holds_after_resolution_and_on_each_redirect():
         redirects = [site.url("open.test", f"to?url={quote(url)}") for url in shut]
         assert await site.fetcher().fetch(site.url("both.test", "3")) == b"file"
         with pytest.raises(BadMedia, match="private, loopback or link-local"):
-            await Fetcher(resolver=site).fetch(site.url("open.test", "0"))
+            await Fetcher(look_up=site.look_up).fetch(site.url("open.test", "0"))
         for url in [*shut, *redirects, site.url("open.test", "moves")]:
             with pytest.raises(BadMedia, match="private, loopback or link-local"):
                 await site.fetcher().fetch(url)
         assert site.seen == [site.OPEN] * 7
-        assert await Fetcher([ip_network(site.SHUT)], resolver=site).fetch(shut[0]) == b"file"
+        assert await Fetcher([ip_network(site.SHUT)], look_up=site.look_up).fetch(shut[0]) == b"file"
 
 
 def test_a_fetch_has_limits(monkeypatch, tmp_path):

@@ -10,6 +10,7 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+import pytest
 from PIL import Image, ImageDraw
 
 from tiny_models import save_tokenizer
@@ -113,6 +114,39 @@ SHAPES = {
 }
 FAMILIES = [family for family in SHAPES if family != "clip"]
 
+_WIDE = TEXT | {"hidden_size": 1024, "num_attention_heads": 8, "intermediate_size": 3072}
+_WIDE |= {"max_position_embeddings": 8192}
+REAL_WIDTHS = {
+    "qwen2_5_vl": (
+        QWEN
+        | {
+            "text_config": _WIDE
+            | {"rope_parameters": MROPE["rope_parameters"] | {"mrope_section": [16, 24, 24]}},
+            "vision_config": {
+                "depth": 4,
+                "hidden_size": 1280,
+                "out_hidden_size": 1024,
+                "fullatt_block_indexes": [1, 3],
+            },
+        },
+        {"size": {"shortest_edge": 3136, "longest_edge": 12_845_056}},
+    ),
+    "gemma3": (
+        SHAPES["gemma3"][0]
+        | {
+            "mm_tokens_per_image": 256,
+            "text_config": SHAPES["gemma3"][0]["text_config"]
+            | _WIDE
+            | {"num_hidden_layers": 3}
+            | {"head_dim": 256, "query_pre_attn_scalar": 256, "sliding_window": 1024},
+            "vision_config": SIGLIP
+            | {"image_size": 896, "patch_size": 14, "hidden_size": 1152}
+            | {"num_attention_heads": 16, "intermediate_size": 4304},
+        },
+        {"size": {"height": 896, "width": 896}},
+    ),
+}
+
 
 def template_of(family):
     image, video = "<image>", "<video>"
@@ -188,9 +222,7 @@ def saved(image, format="PNG", **options):
 
 def filmed(frames, rate=2, format="mov", codec="png", pixels="rgb24", rotation=0, **options):
     """Without loss, unless told otherwise."""
-    import av
-
-    file = io.BytesIO()
+    av, file = pytest.importorskip("av"), io.BytesIO()
     with av.open(file, "w", format=format) as container:
         track = container.add_stream(codec, rate=rate, options=options)
         (track.width, track.height), track.pix_fmt = frames[0].size, pixels

@@ -8,25 +8,28 @@ import asyncio
 import os
 import socket
 import stat
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network, ip_address, ip_network
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
 import aiohttp
-from aiohttp.abc import AbstractResolver
+from aiohttp.abc import AbstractResolver, ResolveResult
 
 from tandem.config.errors import SetupError
 
 SECONDS = 20.0
 MAX_BYTES = 64 << 20
 MAX_REDIRECTS = 3
+RESOLVERS = 32
 HEADERS = {"Accept-Encoding": "identity", "User-Agent": "tandem"}
 NAT64 = IPv6Network("64:ff9b::/96")
 AZURE_HOST = IPv4Address("168.63.129.16")  # a public address, but each machine's own platform answers it
 
 Network = IPv4Network | IPv6Network
+LookUp = Callable[[str, int, int, int], Sequence[Any]]  # as getaddrinfo
 
 
 class BadMedia(ValueError):
@@ -57,18 +60,38 @@ def is_allowed(host: str, networks: Sequence[Network]) -> bool:
     return address.is_global and not special and address != AZURE_HOST
 
 
+class Resolver(AbstractResolver):
+    """On threads of its own: the loop's few also find the workers, and a client may name a slow host."""
+
+    def __init__(self, look_up: LookUp) -> None:
+        self._look_up, self._threads = look_up, ThreadPoolExecutor(RESOLVERS, "resolver")
+
+    async def resolve(self, host: str, port: int = 0, family: int = socket.AF_INET) -> list[ResolveResult]:
+        found = await asyncio.wrap_future(
+            self._threads.submit(self._look_up, host, port, family, socket.SOCK_STREAM)
+        )
+        numeric = socket.AI_NUMERICHOST | socket.AI_NUMERICSERV
+        return [
+            ResolveResult(hostname=host, host=at[0], port=at[1], family=kind, proto=protocol, flags=numeric)
+            for kind, _, protocol, _, at in found
+        ]
+
+    async def close(self) -> None:
+        """It outlasts the sessions that use it."""
+
+
 class Fetcher:
     def __init__(
         self,
         networks: Sequence[Network] = (),
         folder: Path | None = None,
-        resolver: AbstractResolver | None = None,
+        look_up: LookUp = socket.getaddrinfo,
         seconds: float = SECONDS,
     ) -> None:
         if folder and not folder.is_dir():
             raise SetupError(f"--media-dir {folder} is not a folder")
         self._networks, self._folder = networks, folder and folder.resolve()
-        self._resolver, self._seconds = resolver, seconds
+        self._resolver, self._seconds = Resolver(look_up), seconds
 
     async def fetch(self, url: str) -> bytes:
         scheme = url[:8].partition(":")[0].lower()

@@ -31,11 +31,9 @@ class Tiles:
     """One tile a picture: LLaVA 1.5, Gemma 3 and CLIP."""
 
     def __init__(self, folder: Path) -> None:
-        from transformers.models.auto.image_processing_auto import AutoImageProcessor
-
         self._config = read_json(folder / "config.json")
         self._words = WORDS[self._config["model_type"]]
-        self._own = own = AutoImageProcessor.from_pretrained(folder, backend="pil", trust_remote_code=False)
+        self._own = own = image_processor(folder)
         scale = own.rescale_factor if own.do_rescale else 1.0
         mean, std = (own.image_mean, own.image_std) if own.do_normalize else (0.0, 1.0)
         self._mean, self._std = (tuple((np.broadcast_to(x, 3) / scale).tolist()) for x in (mean, std))
@@ -181,6 +179,17 @@ def _frames(video: Video, job: Job, tokens_each: int) -> int:
         raise BadMedia(f"one frame takes {tokens_each} tokens, and the context leaves it {job.tokens}")
     wanted = max(1, round(video.seconds * FRAMES_A_SECOND))
     return min(wanted, video.frames, job.tokens // tokens_each, MOST_TILE_FRAMES)
+
+
+def image_processor(folder: Path) -> Any:
+    """The checkpoint's own, on PIL."""
+    from transformers.models.auto.image_processing_auto import AutoImageProcessor
+    from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
+
+    # SmolVLM's is a copy of this one. By name, transformers 5.17 gives neither without torchvision.
+    if read_json(folder / "config.json")["model_type"] in ("idefics3", "smolvlm"):
+        return Idefics3ImageProcessorPil.from_pretrained(folder)
+    return AutoImageProcessor.from_pretrained(folder, backend="pil", trust_remote_code=False)
 
 
 def load_processor(folder: Path) -> Tiles:
