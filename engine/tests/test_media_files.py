@@ -155,7 +155,7 @@ def qwen(tmp_path_factory):
     folder = tmp_path_factory.mktemp("qwen")
     (folder / "config.json").write_text('{"model_type": "qwen2_5_vl"}')
     (folder / "preprocessor_config.json").write_text(
-        '{"image_processor_type": "Qwen2VLImageProcessor", "min_pixels": 3136, "max_pixels": 12845056}'
+        '{"image_processor_type": "Qwen2_5_VLImageProcessor", "min_pixels": 3136, "max_pixels": 12845056}'
     )
     return folder
 

@@ -185,9 +185,13 @@ def image_processor(folder: Path) -> Any:
     """The checkpoint's own, on PIL."""
     from transformers.models.auto.image_processing_auto import AutoImageProcessor
     from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
+    from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
 
+    kind = read_json(folder / "config.json")["model_type"]
+    if kind.startswith("qwen"):  # early checkpoints of 2.5 name a class that is gone
+        return Qwen2VLImageProcessorPil.from_pretrained(folder)
     # SmolVLM's is a copy of this one. By name, transformers 5.17 gives neither without torchvision.
-    if read_json(folder / "config.json")["model_type"] in ("idefics3", "smolvlm"):
+    if kind in ("idefics3", "smolvlm"):
         return Idefics3ImageProcessorPil.from_pretrained(folder)
     return AutoImageProcessor.from_pretrained(folder, backend="pil", trust_remote_code=False)
 
