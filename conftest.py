@@ -10,8 +10,6 @@ from hypothesis import HealthCheck, settings
 # They start first, so that no core is left alone with one of them at the end.
 LONGEST_FILES = [
     "test_parallel_models",
-    "test_parallel_workers",
-    "test_parallel_models",
     "test_local_serve",
     "test_parallel_workers",
     "test_local_install",
