@@ -225,6 +225,14 @@ def test_settings_that_do_not_suit_the_checkpoint_are_refused(pair, tmp_path):
         load(tmp_path / "sharded", quantization="fp8")
 
 
+def test_a_model_from_transformers_code_is_quantised_or_else_refused(tmp_path):
+    source = save_model(tmp_path / "cohere", "cohere", pad_token_id=None)
+    _, exact = write_pair(source, tmp_path, None, lambda weight: ({}, formats.fp8_at_load(weight)[1]))
+    assert_equal_and_packed(load(source, quantization="fp8"), exact)
+    with pytest.raises(SetupError, match="none of this model's matrices can be quantised"):
+        load(save_model(tmp_path / "gpt2", "gpt2"), quantization="fp8")
+
+
 def test_an_embedder_saved_without_its_trunks_prefix_is_quantised(tmp_path):
     folder = shutil.copytree(tiny_model("qwen3"), tmp_path / "bare")
     tensors = load_file(folder / "model.safetensors")

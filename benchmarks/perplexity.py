@@ -1,0 +1,108 @@
+"""How much each quantised format changes a model's perplexity, as Tandem's engine scores a text.
+
+    python benchmarks/perplexity.py MODEL [--text FILE] [--tokens N] [FORMAT ...]
+
+It writes the model in each format with the tests' writers, so it needs the test extra and a model in one
+safetensors file. They round to the nearest value with no calibration, which published checkpoints improve on.
+The default text is from the Python language reference (Python Software Foundation), which Python ships.
+"""
+
+import argparse
+import math
+import pydoc_data.topics
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "engine" / "tests"))
+
+import quantized_models as formats
+from option_runs import Ask, run
+from tandem.api.tokenizer import Tokenizer
+from tandem.config.engine import EngineSettings
+from tandem.layers.formats import packing
+from tandem.protocol.options import Options, read_logprobs
+from tandem.runner.load import load_runner
+from tandem.weights.source import model_folder
+from tandem.worker.engine import Engine
+
+WINDOW = 512
+TOPICS = ("execmodel", "objects", "exceptions", "booleans", "truth", "calls")
+Write = Callable[[Path, Path], Path]  # from the model's folder and an empty one to what is served
+
+
+def safetensors(describe: Callable[..., Any], *arguments: Any, **named: Any) -> Write:
+    return lambda source, root: formats.write_pair(source, root, *describe(*arguments, **named))[0]
+
+
+def gguf(kind: str) -> Write:
+    """The embedding stays in Q8_0, as llama.cpp keeps a tied one finer than the layers."""
+    return lambda source, root: formats.write_gguf(
+        source, root, lambda name: "Q8_0" if "embd" in name else kind, "smollm"
+    )[0]
+
+
+# With each, whether a GPU rounds the inputs too. A name alone is a value of --quantization.
+FORMATS: dict[str, tuple[Write | str, bool]] = {
+    "fp8": ("fp8", True),
+    "fp8-blocks": (safetensors(formats.fp8_blocks), True),
+    "fp8-tensors": (safetensors(formats.fp8_tensors), True),
+    "int8": ("int8", False),
+    "w8a8-int8": (safetensors(formats.compressed, "int-quantized", strategy="channel"), True),
+    "int4": ("int4", False),
+    "w4a16": (
+        safetensors(formats.compressed, "pack-quantized", num_bits=4, strategy="group", group_size=64),
+        False,
+    ),
+    "gptq": (safetensors(formats.gptq, group_size=64), False),
+    "awq": (safetensors(formats.awq, 64), False),
+    "q8_0": (gguf("Q8_0"), False),
+    "q4_0": (gguf("Q4_0"), False),
+}
+
+
+def perplexity(model: Path, tokens: list[int], quantization: Any = None, rounds: bool = False) -> float:
+    """In fp32 on the CPU. With `rounds`, the reference kernels round inputs as a GPU's do."""
+    settings = EngineSettings(
+        device="cpu", quantization=quantization, kv_tokens=8 * WINDOW, step_tokens=4 * WINDOW, max_running=8
+    )
+    with mock.patch.object(packing, "rounding_pays", return_value=rounds):
+        runner = load_runner(str(model), settings, lambda _: None)
+    windows = [tokens[start : start + WINDOW] for start in range(0, len(tokens), WINDOW)]
+    asks = run(Engine(runner), [Ask(window, 0, Options(prompt_logprobs=0)) for window in windows])
+    logprobs = [read_logprobs(row).logprob for ask in asks for row in ask.results.prompt_logprobs]
+    return math.exp(-sum(logprobs) / len(logprobs))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("model")
+    parser.add_argument("formats", nargs="*", default=list(FORMATS), help=f"Some of: {', '.join(FORMATS)}.")
+    parser.add_argument("--text", type=Path, help="A file in UTF-8.")
+    parser.add_argument("--tokens", type=int, default=2048)
+    args = parser.parse_intermixed_args()
+    if unknown := set(args.formats) - FORMATS.keys():
+        parser.error(f"no such format: {', '.join(sorted(unknown))}")
+    source, reference = model_folder(args.model, weights=True), map(pydoc_data.topics.topics.get, TOPICS)
+    text = args.text.read_text("utf-8-sig") if args.text else " ".join(" ".join(map(str, reference)).split())
+    tokens = Tokenizer(source).auto.encode(text, add_special_tokens=False, verbose=False)[: args.tokens]
+    if len(tokens) < 2:
+        parser.error("there is no text to score")
+
+    exact = perplexity(source, tokens)
+    print(f"unquantised: {exact:.3f}, over {len(tokens)} tokens in windows of {WINDOW}", flush=True)
+    for name in args.formats:
+        how, rounds = FORMATS[name]
+        with tempfile.TemporaryDirectory() as root:
+            model, at_load = (source, how) if isinstance(how, str) else (how(source, Path(root)), None)
+            for rounded in (False, True) if rounds else (False,):
+                found = perplexity(model, tokens, at_load, rounded)
+                label = f"{name}, inputs rounded" if rounded else name
+                print(f"{label}: {found:.3f} ({found / exact - 1:+.1%})", flush=True)
+
+
+if __name__ == "__main__":
+    main()
