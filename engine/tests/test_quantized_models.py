@@ -20,6 +20,7 @@ from tandem.layers.linear import PackedLinear
 from tandem.layers.parts import Parts
 from tandem.models.registry import read_config
 from tandem.parallel.ranks import make_ranks
+from tandem.runner import tuning
 from tandem.runner.load import load_model, load_runner
 from tandem.runner.residence import open_checkpoint
 from tandem.runner.updates import Update
@@ -196,6 +197,30 @@ def test_a_cut_that_cannot_be_is_refused_with_the_sizes_that_work(format, tp, me
     ranks = make_ranks(Sharding(tp), 0)
     with pytest.raises(SetupError, match=message):
         load_model(str(pair("llama", format)[0]), EngineSettings(tp=tp), lambda _: None, ranks)
+
+
+def test_the_tuning_keeps_formats_apart_and_can_launch_each_candidate():
+    linears = [
+        rank_parts(tiny_model("llama"), 1, 0, quantization=method).linears[0]
+        for method in (None, "fp8", "int4")
+    ]
+    kinds = list(map(tuning._kind, linears))
+    assert len(set(kinds)) == 3 and kinds[0] == "128x64 torch.float32 norm"  # as existing caches have it
+    for linear in linears[1:]:
+        chains = tuning._chains([linear], 16)
+        assert {method.kind for method in chains} == {"skinny", "library"}
+        assert all(launch().shape == (16, 128) for [launch] in chains.values())
+
+
+def test_block_scaled_experts_give_dispatch_their_tokens_in_fp8(pair, monkeypatch):
+    folder = pair("wide experts", "fp8 blocks")[0]
+    assert rank_parts(folder, 1, 0).mixtures[0].experts.to_fp8 is None
+    monkeypatch.setattr(packing, "rounding_pays", lambda parts, code: True)
+    x = torch.randn(3, 256, generator=torch.Generator().manual_seed(0))
+    x = x.cuda() if torch.cuda.is_available() else x
+    codes, scales = rank_parts(folder, 1, 0).mixtures[0].experts.to_fp8(x)
+    assert (codes.dtype, codes.shape, scales.is_contiguous()) == (torch.float8_e4m3fn, x.shape, True)
+    torch.testing.assert_close(scales, x.view(3, 2, 128).abs().amax(2) / 448)
 
 
 def test_pages_are_named_by_the_format():
