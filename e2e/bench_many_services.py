@@ -20,7 +20,7 @@ from kube import (
 
 SERVICES = 200
 IDLE_SECONDS = 35  # longer than the time between two looks at a service
-# For each service. The Deployment's own controller adds a ReplicaSet and the router's pod.
+# For each service. The Deployment's own controller adds a ReplicaSet and the routers' pods.
 CHILDREN = {
     "workerpools": 1,
     "deployments": 1,
@@ -94,7 +94,7 @@ def test_many_services():
     def is_quiet():
         before = writes()
         time.sleep(5)
-        assert count("pods") == 2 * SERVICES and writes() == before
+        assert count("pods") == 3 * SERVICES and writes() == before
 
     eventually(is_quiet)
     before, cpu_before = writes(), usage()[0]

@@ -1,6 +1,10 @@
-"""One Helm install, one Prometheus and one volume of models for the whole run, removed at its end."""
+"""One Helm install, one Prometheus and one volume of models for the whole run, removed at its end.
+
+Under pytest-xdist, files that are marked `beside_others` run at once, and any other has the cluster alone.
+"""
 
 import contextlib
+import fcntl
 import io
 import json
 import tarfile
@@ -8,6 +12,7 @@ import tarfile
 import prometheus
 import pytest
 from kube import (
+    AT_THE_END,
     CHECKOUT,
     HUB_ID,
     LABEL,
@@ -15,7 +20,6 @@ from kube import (
     OPERATOR_NAMESPACE,
     OPERATOR_PODS,
     Refused,
-    Service,
     apply,
     get,
     kubectl,
@@ -37,6 +41,7 @@ def pytest_addoption(parser):
         "--prometheus-image", default="localhost/prometheus:e2e", help="Prometheus 2.34 or later."
     )
     parser.addoption("--ingress-tls", default="127.0.0.1:8443", help="The same for HTTPS.")
+    parser.addoption("--leave", action="store_true", help="Do not uninstall: the cluster is thrown away.")
     parser.addoption("--device", default="auto", help="`cpu` for a cluster without GPUs.")
     parser.addoption(
         "--ingress", default="127.0.0.1:8080", help="HOST:PORT of the default ingress controller."
@@ -58,13 +63,58 @@ def pytest_runtest_makereport(item, call):
     return report
 
 
+def pytest_configure(config):
+    if config.getoption("numprocesses", None) and not config.option.leave:
+        raise pytest.UsageError("several processes need --leave: none knows when it is the last")
+
+
+def pytest_sessionfinish():
+    AT_THE_END.close()
+
+
+def pytest_collection_modifyitems(items):
+    """The longest file first, then those that can run beside it."""
+    items.sort(
+        key=lambda item: (item.path.stem != "test_autoscaling", not item.get_closest_marker("beside_others"))
+    )
+
+
+@pytest.fixture(scope="session")
+def run_folder(request, tmp_path_factory):
+    """The same in all the processes of a run."""
+    own = tmp_path_factory.getbasetemp()
+    return own.parent if hasattr(request.config, "workerinput") else own
+
+
+def once(marker, action):
+    with marker.open("a+") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        if not marker.stat().st_size:
+            action()
+            file.write("done")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def turn(request, run_folder):
+    with (run_folder / "turn").open("a") as file:
+        fcntl.flock(
+            file, fcntl.LOCK_SH if request.node.get_closest_marker("beside_others") else fcntl.LOCK_EX
+        )
+        yield
+
+
 @pytest.fixture(scope="session", autouse=True)
-def operator(request):
+def operator(request, run_folder):
+    once(run_folder / "installed", lambda: install(request))
+
+
+def install(request):
     if get("crd", CRDS[0]):
         pytest.exit(
             "Tandem is already installed in this cluster, and the tests would remove it", returncode=1
         )
-    request.addfinalizer(uninstall)
+    if not request.config.option.leave:
+        request.addfinalizer(uninstall)
     # Every pod of the run, the operator's too, has to pass the strictest Pod Security level.
     labels = {"pod-security.kubernetes.io/enforce": "restricted"}
     for name in (NAMESPACE, OPERATOR_NAMESPACE):
@@ -85,8 +135,12 @@ def uninstall():
 
 
 @pytest.fixture(scope="session")
-def models(request, operator):
+def models(request, run_folder, operator):
     """The claim `models`, which holds `tiny`, `other`, `strange`, and `tiny` as the hub's cache would."""
+    once(run_folder / "loaded", lambda: load_models(request))
+
+
+def load_models(request):
     claim = {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "1Gi"}}}
     apply(
         {"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": {"name": "models"}, "spec": claim}
@@ -138,18 +192,4 @@ def model_archive():
 @pytest.fixture(scope="session")
 def tiny_spec(request, models):
     engine = {"device": request.config.option.device, "dtype": "float32", "kvTokens": 4096}
-    return {"model": "pvc://models/tiny", "engine": engine}
-
-
-@pytest.fixture
-def create(tiny_spec):
-    """Makes services of the tiny model with some fields changed, and deletes them after the test."""
-    made = []
-
-    def create(name, **changes):
-        made.append(Service(name, tiny_spec | changes))
-        return made[-1]
-
-    yield create
-    for service in made:
-        service.delete()
+    return {"model": "pvc://models/tiny", "engine": engine, "router": {"replicas": 1}}

@@ -1,11 +1,16 @@
 """The cluster as a user sees it: through kubectl and helm."""
 
+import contextlib
+import functools
 import json
 import subprocess
 import time
 from pathlib import Path
 
+import httpx
 from prometheus_client.parser import text_string_to_metric_families
+
+from tandem_operator.kubernetes.objects import KINDS
 
 CHECKOUT = Path(__file__).resolve().parents[1]
 NAMESPACE = "tandem-e2e"
@@ -14,6 +19,11 @@ OPERATOR_PODS = "app.kubernetes.io/name=tandem-operator"
 LABEL = "serving.tandem.dev"
 HUB_ID = "tandem-e2e/tiny"  # in the tests' model cache only
 CHILD_KINDS = "workerpools,deployments,replicasets,services,ingresses,pods,networkpolicies,pdb,secrets"
+PATHS = {
+    kind.plural: f"{'apis' if '/' in kind.api_version else 'api'}/{kind.api_version}"
+    for kind in KINDS.values()
+}
+AT_THE_END = contextlib.ExitStack()
 
 
 class Refused(Exception):
@@ -43,6 +53,26 @@ def get(*arguments, namespace=NAMESPACE):
     return found["items"] if found and "items" in found else found
 
 
+@functools.cache
+def _proxy():
+    """Starting kubectl for every poll would take a good part of the CPU that the pods wait for."""
+    process = subprocess.Popen(["kubectl", "proxy", "--port=0"], stdout=subprocess.PIPE, text=True)
+    AT_THE_END.callback(process.terminate)
+    return httpx.Client(
+        base_url=f"http://{process.stdout.readline().split()[-1]}", timeout=60, trust_env=False
+    )
+
+
+def poll(plural, name="", **selectors):
+    """As `get`, for what is asked again and again."""
+    path = f"/{PATHS[plural]}/namespaces/{NAMESPACE}/{plural}/{name}".rstrip("/")
+    answer = _proxy().get(path, params=selectors)
+    if answer.status_code == 404:
+        return None
+    assert answer.is_success, answer.text
+    return answer.json() if name else answer.json()["items"]
+
+
 def name_of(obj):
     return obj["metadata"]["name"]
 
@@ -55,16 +85,31 @@ def is_ready(pod):
     return condition_of(pod, "Ready").get("status") == "True" and "deletionTimestamp" not in pod["metadata"]
 
 
+def evict(pod):
+    eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name_of(pod)}}
+    path = f"/api/v1/namespaces/{NAMESPACE}/pods/{name_of(pod)}/eviction"
+    kubectl("create", f"--raw={path}", "--filename=-", stdin=json.dumps(eviction).encode())
+
+
+def wait_until_one_may_go(budget, of):
+    def allowed():
+        status = poll("poddisruptionbudgets", budget)["status"]
+        assert (status["currentHealthy"], status["disruptionsAllowed"]) == (of, 1)
+
+    eventually(allowed)
+
+
 def eventually(check, timeout=300):
     """Return what `check` returns, once it passes its assertions."""
     deadline = time.monotonic() + timeout
     while True:
+        began = time.monotonic()
         try:
             return check()
         except AssertionError:
             if time.monotonic() > deadline:
                 raise
-            time.sleep(1)
+            time.sleep(min(0.2 + 3 * (time.monotonic() - began), 1))  # a dear check is made less often
 
 
 def api_server_count(metric, **allowed):
@@ -97,7 +142,7 @@ class Service:
         apply(manifest(name, spec))
 
     def get(self):
-        return get("inferenceservice", self.name)
+        return poll("inferenceservices", self.name)
 
     def patch(self, spec):
         kubectl("patch", "inferenceservice", self.name, "--type=merge", "--patch", json.dumps({"spec": spec}))
@@ -109,15 +154,22 @@ class Service:
         selector = ",".join(
             [f"{LABEL}/service", *(f"{LABEL}/{key}={value}" for key, value in labels.items())]
         )
-        found = get(kinds, "--selector", selector) or []
-        return [child for child in found if child["metadata"]["annotations"][f"{LABEL}/service"] == self.name]
+        found = poll(kinds, labelSelector=selector) if kinds == "pods" else get(kinds, "--selector", selector)
+        return [
+            child
+            for child in found or []
+            if child["metadata"]["annotations"][f"{LABEL}/service"] == self.name
+        ]
 
     def workers(self, **labels):
         return self.children("pods", component="worker", **labels)
 
+    def routers(self):
+        return self.children("pods", component="router")
+
     def events(self, reason):
         selector = f"involvedObject.uid={self.get()['metadata']['uid']},reason={reason}"
-        return [event["message"] for event in get("events", "--field-selector", selector) or []]
+        return [event["message"] for event in poll("events", fieldSelector=selector)]
 
     def wait_for_event(self, reason, text=""):
         def told():
@@ -143,6 +195,13 @@ class Service:
 
         eventually(settled)
 
+    def wait_until_replaced(self, old):
+        def replaced():
+            assert not uids(self.workers()) & old
+
+        eventually(replaced)
+        self.wait_until_settled()
+
     def wait_for_problem(self, reason):
         """The message of the Degraded condition, once it has that reason."""
 
@@ -154,8 +213,12 @@ class Service:
         return eventually(degraded)
 
     def in_router(self, *command):
-        router = next(filter(is_ready, self.children("pods", component="router")))
-        return kubectl("exec", name_of(router), "--", *command)
+        def ready_router():
+            routers = list(filter(is_ready, self.routers()))
+            assert routers
+            return routers[0]
+
+        return kubectl("exec", name_of(eventually(ready_router)), "--", *command)
 
     def router_json(self, path):
         """Asks from inside the router's pod, where /admin answers."""

@@ -31,7 +31,7 @@ def configuration():
     pods = {
         "role": "pod",
         "namespaces": {"names": [NAMESPACE]},
-        "selectors": [{"role": "pod", "label": f"{LABEL}/component"}],
+        "selectors": [{"role": "pod", "label": f"{LABEL}/component,!{LABEL}/leader"}],
     }
     job = {
         "job_name": "tandem",

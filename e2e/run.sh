@@ -19,8 +19,9 @@ trap 'exit 130' INT TERM HUP
 cluster/down.sh # whatever a killed run has left
 "$PYTHON" cluster/images.py "$E2E_HOME"
 cluster/up.sh 9>&-
+[ $# != 0 ] || set -- --numprocesses=2 --dist=loadfile --no-loadscope-reorder
 # In the background, or a signal would not be handled until the tests had ended.
-enter_cluster "$PYTHON" -m pytest --ingress "127.0.0.1:$INGRESS_PORT" \
+enter_cluster "$PYTHON" -m pytest --leave --ingress "127.0.0.1:$INGRESS_PORT" \
   --ingress-tls "127.0.0.1:$INGRESS_TLS_PORT" "$@" 9>&- &
 tests=$!
 trap 'kill $tests; exit 130' INT TERM HUP

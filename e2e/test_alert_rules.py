@@ -6,6 +6,8 @@ import prometheus
 import pytest
 from kube import run
 
+pytestmark = pytest.mark.beside_others
+
 SERVICE = 'namespace="ai",inferenceservice="chat"'
 OK, REFUSED = (f'tandem_router_requests_total{{{SERVICE},status="{code}"}}' for code in (200, 429))
 WAITING = f"tandem_router_waiting_requests{{{SERVICE}}}"

@@ -7,6 +7,8 @@ from pydantic import ValidationError
 
 from tandem.config.service import ServiceSpec
 
+pytestmark = pytest.mark.beside_others
+
 
 @pytest.mark.parametrize(
     ("field", "spec"),

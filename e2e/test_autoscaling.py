@@ -9,6 +9,8 @@ import pytest
 from kube import NAMESPACE, eventually, get, is_ready, kubectl, name_of, run, uids
 from traffic import Served, Traffic, answer_of
 
+pytestmark = pytest.mark.beside_others
+
 BUSY = 8  # clients, for workers that run two requests at once
 
 
@@ -49,9 +51,16 @@ def test_one_pool_short_and_the_other_with_room(service):
         assert roles_at_the_router(service) == ["decode", "decode", "prefill"]
         assert len(service.workers(role="decode")) == 2
 
+    def load_is_known():
+        """In two scrapes. Or the prefill pool would shrink before the decode pool had asked for a worker."""
+        assert prometheus.query(
+            'sum_over_time(tandem_worker_running_requests{pod="swings-decode-0"}[1m]) > 2'
+        )
+
     service.wait_until_routed()
     before = uids(service.workers())
     with Traffic(service, BUSY):
+        eventually(load_is_known)
         service.patch({"prefill": {"minReplicas": 1, "maxReplicas": 2}, "decode": {"maxReplicas": 2}})
         service.wait_for_event("RoleChanged", "from prefill")
         eventually(has_flipped)
@@ -77,15 +86,17 @@ def test_more_load_than_a_pool_can_take_and_then_prometheus_down(service):
 
 def test_load_that_falls_while_prometheus_is_down(service):
     def has_shrunk():
-        assert list(map(is_ready, service.workers(role="decode"))) == [True]
+        shrunk = re.compile(r"decode shrinks from \d to 1: .*metrics from the pods")
+        assert any(map(shrunk.match, service.events("Scaled")))
 
     try:
         with Traffic(service, clients=1, pause=2):
             eventually(has_shrunk, timeout=600)
+            service.patch({"gpuBudget": 2})  # or a sample that catches a stream might make it grow again
+            service.wait_until_settled()
     finally:
         prometheus.start()
-    last = service.get()["status"]["decisions"][-1]["message"]
-    assert re.match(r"decode shrinks from \d to 1: .*metrics from the pods", last)
+    assert list(map(is_ready, service.workers(role="decode"))) == [True]
 
 
 def test_tandem_status_shows_pools_queues_hit_rates_and_decisions(service):
@@ -108,11 +119,14 @@ def test_a_manual_edit_of_a_pools_size(service):
 
 
 def test_a_role_changed_behind_the_operators_back(service):
+    def is_undone():
+        assert roles_at_the_router(service) == ["decode", "prefill"]
+
     (pod,) = service.workers(role="prefill")
     flip = "from tandem.protocol.commands import call; call('127.0.0.1', 8000, 'role', {'role': 'mixed'}, 30)"
     kubectl("exec", name_of(pod), "--", "python", "-c", flip)
     service.wait_for_event("EditUndone", f"{name_of(pod)} was mixed")
-    assert roles_at_the_router(service) == ["decode", "prefill"]
+    eventually(is_undone)
     service.delete()
 
 
@@ -135,3 +149,19 @@ def test_a_rollout_of_another_model_onto_the_only_gpu(sleeper, tiny_spec):
     with Traffic(sleeper, clients=1, families=("llama", "qwen2")) as traffic:
         sleeper.patch({"model": "pvc://models/other"})
         eventually(replaced)
+
+
+def test_a_model_that_fails_on_the_only_gpu(sleeper, tiny_spec):
+    if tiny_spec["engine"]["device"] == "cpu":
+        pytest.skip("the workers ask for no GPU")
+
+    def routers_are_back():
+        assert [pod["spec"]["containers"][0]["args"][-1] for pod in sleeper.routers()] == ["/mnt/model/other"]
+
+    with Traffic(sleeper, clients=1, families=("qwen2",)):
+        sleeper.wait_until_settled()
+        before = uids(sleeper.workers())
+        sleeper.patch({"model": "pvc://models/strange"})
+        assert "mamba" in sleeper.wait_for_problem("RolledBack").lower()
+        eventually(routers_are_back)
+    assert not uids(sleeper.workers()) & before  # it had given way

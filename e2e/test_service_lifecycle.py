@@ -39,7 +39,7 @@ def service(tiny_spec):
         "scaling": "external",
         "hubTokenSecret": {"name": "hub"},
         "modelCache": {"claimName": "models"},
-        "router": {"servedModelName": SERVED_NAME, "podTemplate": offline("router")},
+        "router": {"replicas": 1, "servedModelName": SERVED_NAME, "podTemplate": offline("router")},
         "mixed": {"maxReplicas": 2, "podTemplate": offline("worker")},
         "ingress": {"host": "lifecycle.example.com"},
     }

@@ -48,7 +48,7 @@ def chat(tiny_spec, ingress):
     example = yaml.safe_load((CHECKOUT / "manifests/examples/split.yaml").read_text())
     kubectl("create", "secret", "generic", "api", f"--from-literal=token={API_KEY}")
     # A tiny model on a busy CPU misses the example's SLO, so the budget keeps its pools at one worker.
-    changes = {"router": {"split": "always"}, "apiKeySecret": {"name": "api"}, "gpuBudget": 2}
+    changes = {"router": {"split": "always", "replicas": 1}, "apiKeySecret": {"name": "api"}, "gpuBudget": 2}
     service = Service("chat", example["spec"] | tiny_spec | changes)
 
     def answers():

@@ -13,6 +13,7 @@ from tiny_models import reference_tokens, tiny_model
 NAME = "tiny"  # the model's name in the API, whichever it is
 PROMPT = list(range(7, 47))
 TOKENS = 200
+NEVER_READY = {"kvTokens": 10**12}  # engine settings with which no worker can start
 
 
 @functools.cache
@@ -26,7 +27,8 @@ class Served(Service):
 
     def __init__(self, name, spec, ingress):
         host = f"{name}.example.com"
-        super().__init__(name, spec | {"router": {"servedModelName": NAME}, "ingress": {"host": host}})
+        router = spec["router"] | {"servedModelName": NAME}
+        super().__init__(name, spec | {"router": router, "ingress": {"host": host}})
         self.client = openai.OpenAI(
             base_url=f"http://{ingress}/v1",
             api_key="unused",

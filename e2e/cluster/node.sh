@@ -27,6 +27,11 @@ mkdir -m 777 volume
 mount -n -t tmpfs tmpfs /run
 mount --bind var/lib /var/lib
 mount --bind var/log /var/log
+# The images take 4 GB there, and on a disk most of the time that the cluster needs to start.
+if [ "$(awk '/MemAvailable/ {print $2}' /proc/meminfo)" -gt $((14 << 20)) ]; then
+  mkdir var/lib/containerd
+  mount -n -t tmpfs tmpfs /var/lib/containerd
+fi
 umount -R /sys/fs/cgroup
 mount -t sysfs sysfs /sys
 mount -t tmpfs tmpfs /sys/fs/cgroup
@@ -137,7 +142,7 @@ END
 await kubectl wait node/node1 --for=condition=Ready
 # Pretend GPUs: pods can ask for them and are scheduled by them, and the engine then finds only the CPU.
 kubectl patch node node1 --subresource=status \
-  -p '{"status": {"capacity": {"nvidia.com/gpu": "8"}, "allocatable": {"nvidia.com/gpu": "8"}}}'
+  -p '{"status": {"capacity": {"nvidia.com/gpu": "16"}, "allocatable": {"nvidia.com/gpu": "16"}}}'
 await kubectl get serviceaccount default
 wait $importing
 touch ready
