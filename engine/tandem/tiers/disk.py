@@ -20,6 +20,7 @@ from typing import IO
 from torch import Tensor
 
 from tandem.config.errors import SetupError
+from tandem.parallel.pages import Pages
 from tandem.tiers.page_file import FILE_NAME, HEADER, path_of, read_page, write_page
 from tandem.tiers.speed import Speed
 from tandem.tiers.staging import Slot
@@ -32,7 +33,7 @@ SCAN_SECONDS = 1.0  # a folder that takes longer to list does not delay the star
 
 
 class DiskTier:
-    def __init__(self, root: Path, limit_bytes: int, device_pages: Tensor) -> None:
+    def __init__(self, root: Path, limit_bytes: int, device_pages: Pages) -> None:
         """Raises `SetupError` for a folder that cannot be used at all."""
         self._device_pages, self._limit = device_pages, limit_bytes
         self._file_bytes = _blocks(HEADER.size + device_pages.shape[1])
