@@ -34,6 +34,9 @@ class IdleRunner:
         self.pages.sum().item()  # waits for the device
         self.admitted = {}
 
+    def idle(self):
+        return False
+
     def launch(self, step):
         tables = {row: pages for row, _, pages in step.pages}
         self.admitted |= {admission.prompt_len: tables[admission.row] for admission in step.admissions}
