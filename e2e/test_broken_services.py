@@ -49,7 +49,7 @@ def test_a_missing_model(services):
 
 def test_an_unsupported_architecture(services):
     message = services["strange"].wait_for_problem("SetupFailed")
-    assert "mamba" in message.lower() and "llama" in message.lower()  # what it is, and what would work
+    assert message.startswith("mixed worker: MambaForCausalLM ") and "cannot run it: " in message
     assert "\n" not in message
     services["strange"].delete()
 
