@@ -5,7 +5,7 @@ import re
 from urllib.parse import urlencode
 
 import yaml
-from kube import CHECKOUT, LABEL, NAMESPACE, apply, eventually, get, kubectl
+from kube import CHECKOUT, LABEL, NAMESPACE, Refused, apply, eventually, get, kubectl
 
 URL = f"http://prometheus.{NAMESPACE}.svc:9090"
 PROXY = f"/api/v1/namespaces/{NAMESPACE}/services/prometheus:9090/proxy"
@@ -54,11 +54,13 @@ def install(image):
     )
     files = {"prometheus.json": configuration(), "alerts.json": shipped("alerts.yaml")}
     make("v1", "ConfigMap", data={name: json.dumps(content) for name, content in files.items()})
+    probe = {"httpGet": {"path": "/-/ready", "port": 9090}, "periodSeconds": 2}
+    probe |= {"timeoutSeconds": 30, "failureThreshold": 30}  # a busy machine must not take it out of service
     container = {
         "name": "prometheus",
         "image": image,
         "args": ["--config.file=/config/prometheus.json", "--storage.tsdb.path=/data"],
-        "readinessProbe": {"httpGet": {"path": "/-/ready", "port": 9090}, "periodSeconds": 2},
+        "readinessProbe": probe,
         "volumeMounts": [{"name": name, "mountPath": f"/{name}"} for name in ("config", "data")],
         "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}},
     }
@@ -94,9 +96,12 @@ def start():
 
 
 def query(text):
-    return json.loads(kubectl("get", f"--raw={PROXY}/api/v1/query?{urlencode({'query': text})}"))["data"][
-        "result"
-    ]
+    """Fails an assertion while Prometheus is still starting, so that `eventually` asks again."""
+    try:
+        answer = kubectl("get", f"--raw={PROXY}/api/v1/query?{urlencode({'query': text})}")
+    except Refused as error:
+        raise AssertionError(error) from None
+    return json.loads(answer)["data"]["result"]
 
 
 def queries_answered():

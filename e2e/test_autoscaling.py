@@ -77,7 +77,9 @@ def test_more_load_than_a_pool_can_take_and_then_prometheus_down(service):
     with Traffic(service, BUSY):
         service.patch({"prefill": {"maxReplicas": 1}, "decode": {"maxReplicas": 3}})
         reason = service.wait_for_event("Scaled", "decode grows from 2 to 3")
-        assert re.search(r"needs \d+\.\d now.*metrics from Prometheus", reason)
+        assert re.search(r"needs \d+\.\d now", reason)
+        # A single query that is slow has the operator read the pods for that round.
+        assert any("metrics from Prometheus" in each for each in [reason, *service.events("RoleChanged")])
         prometheus.stop()
         eventually(has_grown)
         service.wait_for_event("PrometheusUnusable", "cannot be read")
