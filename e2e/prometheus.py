@@ -60,6 +60,7 @@ def install(image):
         "name": "prometheus",
         "image": image,
         "args": ["--config.file=/config/prometheus.json", "--storage.tsdb.path=/data"],
+        "resources": {"requests": {"cpu": "100m"}},  # with none, it would starve beside busy workers
         "readinessProbe": probe,
         "volumeMounts": [{"name": name, "mountPath": f"/{name}"} for name in ("config", "data")],
         "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}},

@@ -5,10 +5,12 @@ from kube import (
     CHECKOUT,
     NAMESPACE,
     OPERATOR_NAMESPACE,
+    OPERATOR_PODS,
     Refused,
     apply,
     eventually,
     get,
+    is_ready,
     kubectl,
     manifest,
     run,
@@ -30,6 +32,14 @@ def confined():
     yield
     kubectl("delete", "inferenceservices", "--all", namespace=OPERATOR_NAMESPACE)
     run("helm", "rollback", "tandem", home)
+
+    def is_back():
+        """Other files may come after this one."""
+        pods = get("pods", "--selector", OPERATOR_PODS, namespace=OPERATOR_NAMESPACE)
+        assert list(map(is_ready, pods)) == [True, True]
+        assert not any("--namespace" in pod["spec"]["containers"][0]["args"] for pod in pods)
+
+    eventually(is_back)
 
 
 def test_it_serves_its_namespace_and_has_no_right_in_another(confined):

@@ -126,6 +126,7 @@ END
 start coredns -conf Corefile
 start traefik --global.checkNewVersion=false --global.sendAnonymousUsage=false \
   --entryPoints.web.address=127.0.0.1:$INGRESS_PORT --providers.kubernetesIngress \
+  --providers.providersThrottleDuration=100ms \
   --entryPoints.websecure.address=127.0.0.1:$INGRESS_TLS_PORT --entryPoints.websecure.http.tls=true
 
 kubectl apply -f - <<END
