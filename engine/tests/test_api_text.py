@@ -1,6 +1,7 @@
 """Tokenizing, templates, detokenizing and stop strings, against transformers and plain definitions."""
 
 import functools
+import hashlib
 import json
 
 import pytest
@@ -10,12 +11,15 @@ from hypothesis import strategies as st
 from tokenizers import decoders, models, pre_tokenizers, processors
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
+from tandem.api.answer.choice import Choice
 from tandem.api.defaults import sampling_defaults
-from tandem.api.detokenizer import detokenizers
+from tandem.api.detokenizer import detokenizers, piece_bytes
 from tandem.api.errors import ApiError
 from tandem.api.offsets import Offsets, offsets_in
+from tandem.api.parsers.tool_formats import CALLS_BEGIN, FORMATS
 from tandem.api.schema.base import validate
 from tandem.api.schema.chat import ChatRequest
+from tandem.api.shapes.chat import ChatShape
 from tandem.api.stops import Stops
 from tandem.api.template import Template
 from tandem.api.tokenizer import Tokenizer
@@ -216,6 +220,97 @@ def test_tools_and_calls_reach_the_prompt_whatever_the_template_reads(tmp_path):
     as_text = "{% for m in messages if m['content'] is none %}"
     as_text += "{{ '=' + m.tool_calls[0].function.arguments }}{% endfor %}"
     assert render(Tokenizer(save(tmp_path, as_text)), *asked) == '={"zone": "UTC"}'
+
+
+# Each is as narrow as some published template is.
+CALLS = "{% for c in m.tool_calls %}({{ c.id }} {{ c.function.arguments.at }}){% endfor %}"
+SAYS = "{{ m.role }}: {{ m.content }}|"
+REFUSE = "{{ raise_exception('no') }}"
+ROUND_TRIP = [
+    {"role": "user", "content": "Q"},
+    {
+        "role": "assistant",
+        "content": "So",
+        "tool_calls": [{"id": at, "function": {"name": "f", "arguments": {"at": at}}} for at in "xy"],
+    },
+    {"role": "tool", "tool_call_id": "y", "content": "Y"},
+    {"role": "tool", "tool_call_id": "x", "content": "X"},
+]
+INSTRUCTED = [
+    {"role": role, "content": text}
+    for role, text in [("system", "A"), ("user", "Q"), ("assistant", "R"), ("developer", "B"), ("user", "S")]
+]
+X, Y = (hashlib.sha256(at).hexdigest()[:9] for at in (b"x", b"y"))
+NARROW = {
+    "takes all": (CALLS + SAYS, ROUND_TRIP, "user: Q|(x x)(y y)assistant: So|tool: Y|tool: X|"),
+    "takes any system message": (SAYS, INSTRUCTED, "system: A|user: Q|assistant: R|system: B|user: S|"),
+    "skips later system messages": (
+        "{% if loop.first or m.role != 'system' %}" + SAYS + "{% endif %}",
+        INSTRUCTED,
+        "system: A\n\nB|user: Q|assistant: R|user: S|",
+    ),
+    "refuses system messages": (
+        "{% if m.role == 'system' %}" + REFUSE + "{% endif %}" + SAYS,
+        INSTRUCTED,
+        "user: A\n\nB\n\nQ|assistant: R|user: S|",
+    ),
+    "skips results": (
+        "{% if m.role != 'tool' %}" + CALLS + SAYS + "{% endif %}",
+        ROUND_TRIP,
+        "user: Q|(x x)(y y)assistant: So|"
+        "user: <tool_response>\nY\n</tool_response>\n\n<tool_response>\nX\n</tool_response>|",
+    ),
+    "refuses parallel calls": (
+        "{% if m.tool_calls | length > 1 %}" + REFUSE + "{% endif %}" + CALLS + SAYS,
+        ROUND_TRIP,
+        "user: Q|(y y)assistant: So|tool: Y|(x x)assistant: |tool: X|",
+    ),
+    "wants ids of nine": (
+        "{% if m.role == 'tool' and m.tool_call_id | length != 9 %}" + REFUSE + "{% endif %}"
+        f"{CALLS}{{{{ m.tool_call_id }}}}{{{{ m.content }}}}",
+        ROUND_TRIP,
+        f"Q({X} x)({Y} y)So{Y}Y{X}X",
+    ),
+    "skips calls beside text": (
+        "{% if m.content is none %}" + CALLS + "{% else %}{{ m.content }}{% endif %}",
+        ROUND_TRIP,
+        f"QSo{FORMATS['hermes'].write([('f', {'at': 'x'}), ('f', {'at': 'y'})])}YX",
+    ),
+}
+
+
+@pytest.fixture(scope="module")
+def bare_tokenizer(tmp_path_factory):
+    return Tokenizer(save(tmp_path_factory.mktemp("bare"), None))
+
+
+@pytest.mark.parametrize("name", NARROW)
+def test_a_narrow_template_loses_and_refuses_no_message(bare_tokenizer, name):
+    each, messages, expected = NARROW[name]
+    template = "{% for m in messages %}" + each + "{% endfor %}"
+    assert render(bare_tokenizer, *messages, settings={"chat_template": template}) == expected
+
+
+def test_a_tool_needs_only_a_name_whatever_the_template_wants(bare_tokenizer):
+    def shown(expression):
+        template = "{{ messages[0].content }}{% for t in tools or [] %}{{ " + expression + " }}{% endfor %}"
+        tools = [{"function": {"name": "now"}}]
+        return render(bare_tokenizer, ROUND_TRIP[0], tools=tools, settings={"chat_template": template})
+
+    assert shown("t.function | tojson") == 'Q{"name": "now"}'
+    assert shown("t.function.name + t.function.description ~ t.function.parameters.properties") == "Qnow{}"
+
+
+def test_an_echo_has_a_messages_text_and_nothing_for_its_pictures(bare_tokenizer):
+    parts = [{"type": "image_url", "image_url": "data:,"}, {"type": "text", "text": "It is"}]
+    request = validate(ChatRequest, {"messages": [{"role": "assistant", "content": parts}], "echo": True})
+    choice = Choice(0, None, bare_tokenizer.detokenizer(), None)
+    opening = ChatShape("m", bare_tokenizer, request, [choice]).opening(choice)
+    assert json.loads(opening.removeprefix(b"data: "))["choices"][0]["delta"]["content"] == "It is"
+
+
+def test_an_added_token_keeps_its_own_bytes_in_a_byte_level_vocabulary():
+    assert piece_bytes(CALLS_BEGIN, byte_level=True) == CALLS_BEGIN.encode()
 
 
 @pytest.mark.parametrize("kind", ["byte level", "sentencepiece"])

@@ -52,8 +52,9 @@ def _byte_alphabet() -> dict[str, int]:
 
 def piece_bytes(piece: str, byte_level: bool) -> bytes:
     """What an entry of the vocabulary stands for, apart from any tokens around it."""
-    if byte_level and (alphabet := _byte_alphabet()).keys() >= set(piece):
-        return bytes(alphabet[character] for character in piece)
+    if byte_level:
+        alphabet = _byte_alphabet()
+        return bytes(map(alphabet.__getitem__, piece)) if alphabet.keys() >= set(piece) else piece.encode()
     if Windowed.BYTE.fullmatch(piece):
         return bytes.fromhex(piece[3:5])
     return piece.replace("\u2581", " ").encode()

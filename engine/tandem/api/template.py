@@ -1,7 +1,7 @@
 """From a conversation to a prompt's text, by the model's chat template or the deployer's.
 
 A template is a program. It runs in Jinja's sandbox, and a request gives it only data. What a template would
-skip without a word (tools, earlier calls) is written into the messages instead.
+skip without a word (tools, earlier calls) is written into the messages instead: see also `rewrites`.
 """
 
 import inspect
@@ -10,20 +10,21 @@ import re
 from pathlib import Path
 from typing import Any
 
+from tandem.api import rewrites
 from tandem.api.errors import ApiError, unsupported
-from tandem.api.guards.body import decode_inner
 from tandem.api.media.families import Words
 from tandem.api.media.prompt import Placer
 from tandem.api.parsers import harmony
 from tandem.api.parsers.reasoning import HARMONY, reasoning_marks
 from tandem.api.parsers.tool_formats import FORMATS, tool_format
-from tandem.api.schema.chat import Message, Templated
+from tandem.api.schema.chat import Function, Message, Templated, Tool
 from tandem.api.tokenizer import Tokenizer
 from tandem.config.errors import SetupError
 from tandem.config.router import RouterSettings
 from tandem.config.text_file import read_text
 
 TOOLS_NOTE = "These tools can be called:\n{tools}\n\nTo call one, write:\n{example}"
+BARE_TOOL = {"description": "", "parameters": {"type": "object", "properties": {}}}
 NULL_TEST = re.compile(r"""(content['"\]]*)(?= is (not )?none)""")
 
 
@@ -54,6 +55,27 @@ class Template:
         self.tool_format = known or FORMATS["hermes"]
         # A template that shows tools teaches a format too. If that is unknown, only a grammar gives calls.
         self.reads_free_calls = bool(known) or "tools" not in self._words
+        self._fills_tools = False
+        self._rewrites: list[rewrites.Rewrite] = []
+        self._try_samples()
+
+    def _try_samples(self) -> None:
+        tools = [Tool(function=Function.model_validate({"name": "look"} | BARE_TOOL))]
+        for sample, rewrite in rewrites.remedies(self.tool_format):
+            offered = tools if sample[-1]["role"] == "tool" else None
+            if not self._shows(sample, offered):
+                self._rewrites.append(rewrite)
+                if not self._shows(sample, offered):
+                    self._rewrites.pop()
+        hello = [{"role": "user", "content": "Hello"}]
+        self._fills_tools = not self._shows(hello, [Tool(function=Function(name="look"))])
+
+    def _shows(self, sample: rewrites.Chat, tools: list[Tool] | None) -> bool:
+        try:
+            text = self.render([Message.model_validate(one) for one in sample], Templated(tools=tools))
+        except ApiError:
+            return False
+        return all(mark in text for mark in rewrites.MARK.findall(str(sample)))
 
     def render(self, messages: list[Message], given: Templated) -> str:
         """The text has the special tokens that the model wants: encode it without adding more.
@@ -71,8 +93,8 @@ class Template:
         if given.documents and "documents" not in self._words:
             raise unsupported("this model's chat template does not read `documents`", "documents")
         tools = [tool.model_dump(exclude_none=True) for tool in given.tools or ()]
-        if self._harmony:  # its template fails on a tool with no description
-            tools = [tool | {"function": {"description": ""} | tool["function"]} for tool in tools]
+        if self._fills_tools:  # the template fails on a tool with no description, or no parameters
+            tools = [tool | {"function": BARE_TOOL | tool["function"]} for tool in tools]
         options = {
             "chat_template": self._custom,
             "tools": tools if tools and "tools" in self._words else None,
@@ -89,6 +111,8 @@ class Template:
                 chat = harmony.for_template(chat)
             if tools and not options["tools"]:
                 chat = self._with_tools(chat, tools)
+            for rewrite in self._rewrites:
+                chat = rewrite(chat)
             try:
                 if self._wants_null:  # newer transformers drop a null, and the template then skips the calls
                     source = self._auto.get_chat_template(self._custom, options["tools"])
@@ -120,12 +144,10 @@ class Template:
             plain["role"] = "system"
         if not (calls := plain.pop("tool_calls", None)):
             return plain
-        functions = [call["function"] for call in calls]
-        for function in functions:
-            function["arguments"] = _arguments(function["arguments"], as_objects)
+        for function in (call["function"] for call in calls):
+            function["arguments"] = rewrites.arguments_as(function["arguments"], as_objects)
         if "tool_calls" not in self._words:
-            written = self.tool_format.write([(f["name"], f["arguments"]) for f in functions])
-            return plain | {"content": message.content + written}
+            return rewrites.written(self.tool_format, plain | {"tool_calls": calls})
         return plain | {"tool_calls": calls, "content": message.content or (None if self._wants_null else "")}
 
     def _with_tools(self, chat: list[dict[str, Any]], tools: list[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -136,15 +158,6 @@ class Template:
         if chat[0]["role"] == "system":
             return [chat[0] | {"content": f"{chat[0]['content']}\n\n{note}"}, *chat[1:]]
         return [{"role": "system", "content": note}, *chat]
-
-
-def _arguments(arguments: str | dict[str, Any], as_object: bool) -> Any:
-    if not isinstance(arguments, str):
-        return arguments if as_object else json.dumps(arguments, ensure_ascii=False)
-    try:
-        return decode_inner(arguments or "{}") if as_object else arguments
-    except ValueError:  # a model may have written it, and been cut short
-        return arguments
 
 
 def _custom_template(given: str) -> str:

@@ -12,6 +12,7 @@ from typing import Any
 from tandem.api.parsers.pieces import Writer
 from tandem.api.parsers.scanner import SPACE, Reading, Scanner, discard
 from tandem.api.parsers.tool_formats import ToolFormat
+from tandem.api.rewrites import one_call_each
 
 START, CHANNEL, CONSTRAIN, MESSAGE, END, CALL, RETURN = MARKERS = tuple(
     f"<|{word}|>" for word in ("start", "channel", "constrain", "message", "end", "call", "return")
@@ -73,23 +74,10 @@ def _header(scan: Scanner, out: Writer) -> Reading[str]:
 
 def for_template(chat: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """Its template shows one call a message, names a result after the last call, and reads `thinking`."""
-    shown: list[dict[str, Any]] = []
-    unanswered: list[dict[str, Any]] = []  # the last message's calls, each as a message
-    thought: dict[str, str] = {}  # goes with the first of them that is shown
-    for message in chat:
-        if message["role"] == "tool" and unanswered:
-            ids = [one["tool_calls"][0].get("id") for one in unanswered]
-            wanted = message.get("tool_call_id")
-            shown += [thought | unanswered.pop(ids.index(wanted) if wanted in ids else 0), message]
-            thought = {}
-            continue
-        shown += unanswered
-        unanswered = []
-        if not message.get("tool_calls"):
-            shown.append(message)
-            continue
-        unanswered = [{"role": "assistant", "tool_calls": [call]} for call in message["tool_calls"]]
-        # It takes reasoning or content before a call, not both, and shows either as reasoning.
-        said = "\n".join(filter(None, (message.get("reasoning_content"), message.get("content"))))
-        thought = {"thinking": said} if said else {}
-    return shown + unanswered
+    return [_thinking(message) if message.get("tool_calls") else message for message in one_call_each(chat)]
+
+
+def _thinking(message: dict[str, Any]) -> dict[str, Any]:
+    """It takes reasoning or content before a call, not both, and shows either as reasoning."""
+    said = "\n".join(filter(None, (message.get("reasoning_content"), message.get("content"))))
+    return {"role": "assistant", "tool_calls": message["tool_calls"]} | ({"thinking": said} if said else {})

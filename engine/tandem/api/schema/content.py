@@ -29,6 +29,10 @@ def gap(kind: str) -> str:
     return f"{FENCE}{kind}{FENCE}"
 
 
+def without_gaps(text: str) -> str:
+    return "".join(text.split(FENCE)[::2])
+
+
 class TextPart(Body):
     IGNORED = frozenset({"cache_control"})
 

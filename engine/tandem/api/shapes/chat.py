@@ -7,6 +7,7 @@ from typing import Any
 from tandem.api.answer.choice import Choice, Delta
 from tandem.api.parsers.pieces import Piece
 from tandem.api.schema.chat import ChatRequest
+from tandem.api.schema.content import without_gaps
 from tandem.api.shapes.completion import ChoicesShape, entry
 from tandem.api.shapes.logprobs import chat_entries, output_rows
 from tandem.api.tokenizer import Tokenizer
@@ -23,7 +24,7 @@ class ChatShape(ChoicesShape):
     def __init__(self, model: str, tokenizer: Tokenizer, request: ChatRequest, choices: list[Choice]) -> None:
         super().__init__(model, tokenizer, request, choices)
         self._logprobs, last = request.logprobs, request.messages[-1]
-        self._echo = last.content if request.echo and last.role == "assistant" else ""
+        self._echo = without_gaps(last.content) if request.echo and last.role == "assistant" else ""
         self.heavy |= request.logprobs and not request.stream
 
     def whole(self) -> bytes:
