@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from fake_worker import CAPACITY, Call, FakeWorker, eventually, run_router, text_model
-from tandem.protocol.messages import Submit
+from tandem.protocol.messages import Command, Reply, Submit
 
 
 def test_a_worker_with_replaced_weights_gets_no_request_even_when_it_is_the_last():
@@ -27,6 +27,12 @@ def test_a_worker_with_replaced_weights_gets_no_request_even_when_it_is_the_last
         load(b, "trained", "first", 5)
         states_become("outdated", "ready")
         all_go_to(b)
+        [asked] = eventually(
+            lambda: [one for one in a.orders if isinstance(one, Command) and one.name == "weights.catch_up"]
+        )
+        assert "gets no request" not in router.log()  # it may be committing that very update
+        a.send(Reply(asked.id, error="it was sent as tensors"))
+        eventually(lambda: "worker a gets no request" in router.log())
 
         b.become("dead")
         states_become("outdated", "dead")

@@ -157,6 +157,17 @@ def test_a_bad_update_changes_nothing(trainer, old, new, tmp_path):
     trainer.answers_as(old)
 
 
+def test_a_missed_update_is_read_only_from_a_folder_that_has_not_changed(trainer, new):
+    before, digest = trainer.tell("weights"), trainer.stage(new).result["staged"]
+    trainer.tell("weights.discard", update="u")
+    missed = {"path": str(new), "digest": digest, "updated_at": 5}
+    assert "sent as tensors" in trainer.ask("weights.catch_up", **missed | {"path": None}).error
+    assert "has changed" in trainer.ask("weights.catch_up", **missed | {"digest": "other"}).error
+    assert trainer.tell("weights") == before
+    assert trainer.tell("weights.catch_up", **missed)["weights"] == digest
+    assert trainer.tell("weights.catch_up", **missed | {"path": None})["weights"] == digest
+
+
 def test_memory_is_released_under_a_running_request_and_retaken(trainer, old):
     id, residence = stop_after_some_tokens(trainer, 5), trainer.runner.residence
     held = [residence.pool, *residence.parts.targets.values()]

@@ -37,7 +37,7 @@ class Commit(Update):
 
 
 class Missed(Struct, forbid_unknown_fields=True):
-    path: str
+    path: str | None  # None if it was sent as tensors
     digest: str  # what the folder held when the others read it
     updated_at: int
 

@@ -36,10 +36,10 @@ class Freshness:
         newest = self._newest[link.status.capacity.origin]
         if link.told_of_update == newest.updated_at:
             return
-        link.told_of_update, cause = newest.updated_at, "it was sent as tensors"
-        if newest.updated_from:
-            path, digest = newest.updated_from
-            missed = {"path": path, "digest": digest, "updated_at": newest.updated_at}
-            cause = (await link.call("weights.catch_up", missed, SLOW_SECONDS, stalls=True)).error
+        link.told_of_update = newest.updated_at
+        # Even with no folder: only the worker knows whether it is just slower to commit the same update.
+        path, digest = newest.updated_from or (None, "")
+        missed = {"path": path, "digest": digest, "updated_at": newest.updated_at}
+        cause = (await link.call("weights.catch_up", missed, SLOW_SECONDS, stalls=True)).error
         if cause and link.outdated:
             log.warning("worker %s gets no request, since it %s (%s)", link.id, ADVICE, cause)

@@ -117,6 +117,8 @@ def catch_up(loop: "Loop", missed: Missed) -> Work:
     """Every router asks for it, and the first is enough."""
     if loop.runner.capacity.updated_at >= missed.updated_at:
         return
+    if missed.path is None:
+        raise CommandError("it was sent as tensors")
     update = _update(loop, "missed")
     try:
         yield from on_thread(loop, lambda: update.stage(missed.path))
