@@ -474,6 +474,7 @@ BAD = [
     (("/generate", {"text": "a"}), {"sampling_params": {"stream": True}}, "`stream` is not supported"),
     (("/generate", {"text": "a" * 800}), {"return_hidden_states": True}, "limit of 16,777,216"),
     (("/v1/responses", {"input": "a"}), {"previous_response_id": "resp_1"}, "nothing is stored"),
+    (("/v1/responses", {}), {"input": [{"type": "function_call_output", "content": "a"}]}, "no `content`"),
     (("/v1/embeddings", {"input": "a"}), {}, "cannot embed"),
     (("/detokenize", {}), {"tokens": [VOCAB]}, "0 to 519"),
 ]

@@ -16,6 +16,12 @@ SHARED = (
     "repetition_penalty", "logit_bias", "stop", "ignore_eos", "min_tokens", "priority", "cache_salt",
     "chat_template_kwargs", "structured_outputs", "logits_processors", "top_logprobs",
 )  # fmt: skip
+# In an item of another type, the text of these fields would be lost.
+TYPES_OF_FIELD = {
+    "content": ("message", "reasoning"),
+    "arguments": ("function_call",),
+    "output": ("function_call_output",),
+}
 LOGPROBS = "message.output_text.logprobs"
 
 
@@ -146,6 +152,9 @@ def _messages(request: ResponsesRequest) -> list[dict[str, Any]]:
         return messages[-1]
 
     for at, item in enumerate(request.input):
+        for name, types in TYPES_OF_FIELD.items():
+            if name in item.model_fields_set and item.type not in types:
+                raise ApiError(f"an item of the type {item.type} has no `{name}`", f"input.{at}.{name}")
         if item.type == "reasoning":
             assistant("reasoning", "content", "tool_calls")["reasoning"] = _text(item.content)
         elif item.type == "function_call_output":
