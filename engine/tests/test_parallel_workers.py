@@ -164,7 +164,9 @@ def test_ranks_together_hold_the_weights_once_but_for_norms_and_routers(family, 
 
 
 def test_a_stream_outlives_a_rank_of_a_served_worker():
-    with serve(tiny_model("granitemoe"), "--dp=2", "--ep=2", "--device=cpu") as service:
+    with serve(
+        tiny_model("granitemoe"), "--dp=2", "--ep=2", "--device=cpu", "--worker-wait-seconds=240"
+    ) as service:
 
         def stream():
             fields = {"max_tokens": 300, "temperature": 0, "stream": True, "extra_body": {"ignore_eos": True}}
