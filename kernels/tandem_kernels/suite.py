@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from tandem_kernels import experts, latent_store, masks, matmul, norm, rope, routing, rows, sampling
+from tandem_kernels import experts, latent_store, lora, masks, matmul, norm, rope, routing, rows, sampling
 from tandem_kernels.quantized import experts as packed_experts
 from tandem_kernels.quantized import matmul as packed_matmul
 
@@ -27,6 +27,8 @@ class Suite(NamedTuple):
     gather_inputs: Callable[..., None]
     sample: Callable[..., None]
     apply_masks: Callable[..., None]
+    lora_shrink: Callable[..., Tensor]
+    lora_expand: Callable[..., Tensor]
 
 
 TRITON = Suite(
@@ -46,6 +48,8 @@ TRITON = Suite(
     rows.gather_inputs,
     sampling.sample,
     masks.apply_masks,
+    lora.shrink,
+    lora.expand,
 )
 TORCH = Suite(
     matmul.matmul_reference,
@@ -64,4 +68,6 @@ TORCH = Suite(
     rows.gather_inputs_reference,
     sampling.sample_reference,
     masks.apply_masks_reference,
+    lora.shrink_reference,
+    lora.expand_reference,
 )

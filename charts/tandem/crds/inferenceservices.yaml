@@ -158,6 +158,17 @@ spec:
                     maximum: 4096
                     minimum: 0
                     type: integer
+                  loraSlots:
+                    maximum: 1024
+                    minimum: 1
+                    type: integer
+                    description: 'LoRA adapters that the device holds at once. Any more wait in host memory. Default:
+                      no adapters, or with `--lora` one for each, from 4 to 32.'
+                  loraRank:
+                    maximum: 512
+                    minimum: 1
+                    type: integer
+                    description: 'Highest rank of an adapter. Default: 16, or the highest of those given with `--lora`.'
                   maxRunning:
                     description: 'Most requests that a worker runs at once. Default: `512`.'
                     maximum: 4096
@@ -417,6 +428,18 @@ spec:
                         maximum: 4096
                         minimum: 0
                         type: integer
+                      loraSlots:
+                        maximum: 1024
+                        minimum: 1
+                        type: integer
+                        description: 'LoRA adapters that the device holds at once. Any more wait in host memory.
+                          Default: no adapters, or with `--lora` one for each, from 4 to 32.'
+                      loraRank:
+                        maximum: 512
+                        minimum: 1
+                        type: integer
+                        description: 'Highest rank of an adapter. Default: 16, or the highest of those given with
+                          `--lora`.'
                       maxRunning:
                         description: 'Most requests that a worker runs at once. Default: `512`.'
                         maximum: 4096
@@ -595,6 +618,18 @@ spec:
                         maximum: 4096
                         minimum: 0
                         type: integer
+                      loraSlots:
+                        maximum: 1024
+                        minimum: 1
+                        type: integer
+                        description: 'LoRA adapters that the device holds at once. Any more wait in host memory.
+                          Default: no adapters, or with `--lora` one for each, from 4 to 32.'
+                      loraRank:
+                        maximum: 512
+                        minimum: 1
+                        type: integer
+                        description: 'Highest rank of an adapter. Default: 16, or the highest of those given with
+                          `--lora`.'
                       maxRunning:
                         description: 'Most requests that a worker runs at once. Default: `512`.'
                         maximum: 4096
@@ -773,6 +808,18 @@ spec:
                         maximum: 4096
                         minimum: 0
                         type: integer
+                      loraSlots:
+                        maximum: 1024
+                        minimum: 1
+                        type: integer
+                        description: 'LoRA adapters that the device holds at once. Any more wait in host memory.
+                          Default: no adapters, or with `--lora` one for each, from 4 to 32.'
+                      loraRank:
+                        maximum: 512
+                        minimum: 1
+                        type: integer
+                        description: 'Highest rank of an adapter. Default: 16, or the highest of those given with
+                          `--lora`.'
                       maxRunning:
                         description: 'Most requests that a worker runs at once. Default: `512`.'
                         maximum: 4096

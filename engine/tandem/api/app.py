@@ -9,6 +9,7 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from tandem.api.adapters import adapter_routes
 from tandem.api.admin import admin_routes
 from tandem.api.errors import ApiError, unavailable
 from tandem.api.guards.access import Access
@@ -55,17 +56,19 @@ def _routes(served: Served, wait_for_all: bool) -> ASGIApp:
         app.add_route(path, endpoint, ["POST"])
     app.get("/openapi.json")(openapi)
 
-    def model_card() -> dict[str, Any]:
-        return card | {"max_model_len": fleet.limits.max_model_len if fleet.limits else None}
+    def model_card(name: str) -> dict[str, Any]:
+        own = {} if name == served.name else {"id": name, "parent": served.name}
+        return card | own | {"max_model_len": fleet.limits.max_model_len if fleet.limits else None}
 
     @app.get("/v1/models")
     async def models() -> dict[str, Any]:
-        return {"object": "list", "data": [model_card()]}
+        names = dict.fromkeys([served.name, *dispatcher.adapters.loaded()])
+        return {"object": "list", "data": [model_card(name) for name in names]}
 
     @app.get("/v1/models/{name:path}")
     async def one_model(name: str) -> dict[str, Any]:
         served.check_name(name)
-        return model_card()
+        return model_card(name)
 
     @app.get("/health")
     async def health() -> dict[str, str]:
@@ -86,6 +89,7 @@ def _routes(served: Served, wait_for_all: bool) -> ASGIApp:
 
     app.include_router(admin_routes(dispatcher), prefix="/admin")  # which the gate guards
     app.include_router(training_routes(fleet), prefix="/admin")
+    app.include_router(adapter_routes(dispatcher, served.name), prefix="/admin")
 
     @app.exception_handler(ApiError)
     async def api_error(_: Request, error: ApiError) -> Response:

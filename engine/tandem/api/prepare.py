@@ -19,6 +19,7 @@ from tandem.api.schema.generation import Generation
 from tandem.api.stops import Stops
 from tandem.api.token_ids import bad_ids, packed
 from tandem.api.tokenizer import Tokenizer
+from tandem.protocol.adapters import Adapter
 from tandem.protocol.media import Media
 from tandem.protocol.messages import Sampling
 from tandem.protocol.options import Options, Processor
@@ -50,8 +51,14 @@ class Preparer:
     """Makes one request's choices."""
 
     def __init__(
-        self, tokenizer: Tokenizer, defaults: dict[str, Any], limits: Limits, arrived: float
+        self,
+        tokenizer: Tokenizer,
+        defaults: dict[str, Any],
+        limits: Limits,
+        arrived: float,
+        adapter: Adapter | None = None,
     ) -> None:
+        self._adapter = adapter
         self._tokenizer, self._defaults, self.limits, self._arrived = tokenizer, defaults, limits, arrived
         self.choices: list[Choice] = []
         self.grammars: list[Grammar] = []  # still to be checked
@@ -88,6 +95,7 @@ class Preparer:
                 priority=request.priority,
                 cache_salt=request.cache_salt,
                 media=wishes.media,
+                adapter=self._adapter,
             )
             self.choices.append(self._choice(request, stream, ids if wishes.continues_text else (), wishes))
 

@@ -11,18 +11,21 @@ from hashlib import sha256
 
 from xxhash import xxh3_128_digest
 
+from tandem.protocol.adapters import Adapter
 from tandem.protocol.media import Media
 
 NAME_BYTES = 16
 KEY_BYTES = 8
 
 
-def root_name(fingerprint: str, salt: str = "") -> bytes:
-    """The name of the empty prefix. Workers whose pages differ share no name, nor do different salts."""
-    return salted(xxh3_128_digest(fingerprint.encode()), salt)
+def root_name(fingerprint: str, salt: str = "", adapter: Adapter | None = None) -> bytes:
+    """The name of the empty prefix. Workers whose pages differ share no name, nor do salts or adapters."""
+    return salted(xxh3_128_digest(fingerprint.encode()), salt, adapter)
 
 
-def salted(root: bytes, salt: str) -> bytes:
+def salted(root: bytes, salt: str, adapter: Adapter | None = None) -> bytes:
+    if adapter:  # no text has this byte, so no salt can stand in for an adapter
+        root = sha256(root + b"\xff" + adapter.digest.encode()).digest()[:NAME_BYTES]
     return sha256(root + salt.encode(errors="surrogatepass")).digest()[:NAME_BYTES] if salt else root
 
 

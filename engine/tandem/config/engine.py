@@ -76,6 +76,19 @@ class EngineSettings(Settings):
         le=4096,
         description="With `ep`: spare slots in each layer, which take copies of the busiest experts.",
     )
+    lora_slots: int | None = Field(
+        None,
+        ge=1,
+        le=1024,
+        description="LoRA adapters that the device holds at once. Any more wait in host memory. "
+        "Default: no adapters, or with `--lora` one for each, from 4 to 32.",
+    )
+    lora_rank: int | None = Field(
+        None,
+        ge=1,
+        le=512,
+        description="Highest rank of an adapter. Default: 16, or the highest of those given with `--lora`.",
+    )
     max_running: int = Field(512, ge=1, le=4096, description="Most requests that a worker runs at once.")
     step_tokens: int | None = Field(
         None, ge=1, description="Most tokens computed in one step. Default: 8192 on a GPU, 512 on a CPU."

@@ -1,5 +1,7 @@
 """A matrix product, with its norm, bias and gate."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -56,6 +58,10 @@ class Linear:
     def random_input(self, tokens: int) -> Tensor:
         weight = self.product.weight
         return torch.randn(tokens, weight.shape[1], dtype=weight.dtype, device=weight.device)
+
+    def surround(self, outer: Callable[..., Tensor]) -> None:
+        """Have `outer` multiply from now on. It is given the kernel, and then that kernel's arguments."""
+        self._matmul = partial(outer, self._matmul)
 
     def multiply_by(self, method: Method, x: Tensor, out: Tensor | None, add: bool) -> Tensor:
         """This rank's product alone, for timing it."""

@@ -51,6 +51,8 @@ class Parts:
         self.targets: dict[str, Tensor] = {}
         self.readers: dict[str, Read] = {}  # for the targets that are not simply the tensor of their name
         self.linears: list[Linear] = []
+        self.shares: dict[Linear, list[Share]] = {}  # what those that `linear` has made consist of
+        self.adapted = False  # each token of a step may have its own adapter
         self.head: Linear | None = None  # the one of them that gives logits
         self.attentions: list[Attention] = []
         self.mixtures: list[Mixture] = []
@@ -146,6 +148,7 @@ class Parts:
                     f"{share.name}.bias", place, None if share.outputs == share.shape[0] else share.bias
                 )
         self.linears.append(linear := self.format.linear(self, shares, biases, norm, gated))
+        self.shares[linear] = shares
         if split == "inputs" and group.size > 1:
             linear.summed = group
         return linear

@@ -36,6 +36,7 @@ class Decoder:
         self.vocab_size: int = config.vocab_size
         self.width: int = config.hidden_size
         self._ends, self._ranks, self._dtype = ends, parts.ranks, parts.dtype
+        self._finishes_all = parts.ranks.sharding.splits_model or parts.adapted
         self._normalise = parts.kernels.rms_norm
         tied, sizes = config.tie_word_embeddings, (self.vocab_size, self.width)
         if parts.ranks.is_first_stage or (tied and parts.ranks.is_last_stage):
@@ -61,9 +62,10 @@ class Decoder:
         for layer in self.layers[:-1]:
             layer.finish(x, layer.attend(x, batch))
         attended = self.layers[-1].attend(x, batch)
-        if not self._ranks.sharding.splits_model:
+        if not self._finishes_all:
             return x, attended
         # Ranks finish the last layer together, for every token, since they sample different numbers of them.
+        # Adapters are planned by the step's tokens, of which the head has only some.
         self.layers[-1].finish(x, attended)
         if self._ranks.is_last_stage:
             return (x,)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from queue import SimpleQueue
 
-from tandem.parallel.messages import Beat, Message, PageWork, ToRank, Want, Work
+from tandem.parallel.messages import AdapterWork, Beat, Message, PageWork, ToRank, Want, Work
 from tandem.protocol.connection import Connection
 from tandem.protocol.framing import encode
 
@@ -17,6 +17,7 @@ class Link:
         connection.most_backlog_bytes = MAX_BACKLOG_BYTES
         self.work: SimpleQueue[Work] = SimpleQueue()
         self.page_work: SimpleQueue[PageWork] = SimpleQueue()
+        self.adapter_work: SimpleQueue[AdapterWork] = SimpleQueue()
         self.wants: SimpleQueue[Want] = SimpleQueue()
         self.ready = False
         self.silence = 0  # beats of our own since its last message
@@ -32,6 +33,8 @@ class Link:
                 self.work.put(message)
             elif isinstance(message, PageWork):
                 self.page_work.put(message)
+            elif isinstance(message, AdapterWork):
+                self.adapter_work.put(message)
             elif isinstance(message, Beat):
                 self.ready = message.ready
             else:

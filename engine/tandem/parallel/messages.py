@@ -1,5 +1,7 @@
 """What the ranks of one worker tell each other. Tensors go through torch.distributed instead."""
 
+from typing import Literal
+
 from msgspec import Struct
 
 from tandem.protocol.media import Media
@@ -63,7 +65,7 @@ class Order(Message):
     """A step, as far as a rank that does not sample needs it."""
 
     least_tokens: int  # it is padded to at least this many
-    admissions: list[tuple[int, int]]  # row, computed tokens
+    admissions: list[tuple[int, int, int]]  # row, computed tokens, adapter's slot
     pages: list[tuple[int, int, list[int]]]
     rows: list[int]
     starts: list[int]
@@ -99,6 +101,19 @@ class Written(Message):
     pass
 
 
+class AdapterJob(Message):
+    kind: Literal["read", "put", "drop"]
+    digest: str  # for "read", empty if any will do
+    path: str = ""
+    slot: int = 0
+
+
+class AdapterDone(Message):
+    digest: str
+    error: str = ""
+
+
+AdapterWork = AdapterJob | AdapterDone
 Work = Show | Order | Head | Score | Capture
 PageWork = ReadPages | WritePages | Written
-ToRank = Hello | Roster | Beat | End | Drain | Drained | Want | Work | PageWork
+ToRank = Hello | Roster | Beat | End | Drain | Drained | Want | Work | PageWork | AdapterWork

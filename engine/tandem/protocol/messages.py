@@ -21,6 +21,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from tandem.protocol.adapters import Adapter, OnDevice
 from tandem.protocol.media import Media
 from tandem.protocol.options import Options, Result
 from tandem.protocol.status import Load, Status
@@ -71,6 +72,7 @@ class Submit(Struct, tag=True, omit_defaults=True):
     last_resort: bool = False  # no other worker is left for it, so one that is draining takes it too
     traced: bool = False  # asks for its `Phase`s
     media: tuple[Media, ...] = ()  # in the order of their tokens
+    adapter: Adapter | None = None
 
 
 class Resume(Struct, tag=True):
@@ -161,4 +163,4 @@ class Output(Struct, tag=True, omit_defaults=True):
 HEARTBEAT_SECONDS = 0.5
 
 ToWorker = Submit | Resume | Abort | Command | Watch | Dismiss
-ToRouter = Status | Output | Reply | Holdings
+ToRouter = Status | Output | Reply | Holdings | OnDevice

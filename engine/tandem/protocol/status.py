@@ -5,6 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 from tandem.config.engine import Role
+from tandem.protocol.adapters import Named
 from tandem.protocol.options import Abilities
 
 # A "follower" is another node of a worker that spans several. It takes no request.
@@ -42,6 +43,7 @@ class Capacity(Struct, frozen=True):
     stages: int = 1  # of its pipeline
     updated_at: int = 0  # orders weight updates; 0 while it has those
     updated_from: tuple[str, str] | None = None  # the last update's folder and digest, if it came from one
+    adapter_slots: int = 0
 
 
 class Status(Struct, tag=True):
@@ -57,3 +59,5 @@ class Status(Struct, tag=True):
     revision: str = ""  # neither pages nor streams pass between workers that differ in it
     # host:port of its other data-parallel ranks, each a worker endpoint with its own id, cache and link
     ranks: list[str] = []
+    adapters: dict[str, Named] = {}
+    adapters_on_device: list[str] = []  # digests; changes come as `OnDevice`

@@ -42,10 +42,12 @@ class Assigner:
         now, choice = monotonic(), len(takers) + len(draining) > 1
         for link in takers + draining:
             if link.revision not in keys:
-                root = root_name(link.fingerprint, stream.cache_salt)
+                root = root_name(link.fingerprint, stream.cache_salt, stream.adapter)
                 keys[link.revision] = page_keys(root, tokens, link.page_size, stream.media) if choice else []
             offered[link.name] = link.candidate(keys[link.revision], now)
             offered[link.name].draining = link in draining
+            if stream.adapter:
+                offered[link.name].lacks_adapter = stream.adapter.digest not in link.adapters_on_device
 
         done = len(stream.output)
         demand = Demand(len(tokens) // 4, max(1, stream.max_tokens - done), resumed=done > 0)
@@ -65,6 +67,8 @@ class Assigner:
             leg.keys = keys[leg.link.revision]
             leg.link.index.add_recent(demand.tokens - cached, now)
             leg.link.add(leg)
+            if stream.adapter:  # ahead of the worker's report, so that a burst stays together
+                leg.link.adapters_on_device.add(stream.adapter.digest)
         return True
 
     def _send(self, stream: Stream, tokens: bytes, placement: Placement, last_resort: bool) -> None:
@@ -82,6 +86,7 @@ class Assigner:
                 priority=stream.priority,
                 cache_salt=stream.cache_salt,
                 media=stream.media,
+                adapter=stream.adapter,
                 last_resort=last_resort,
                 traced=stream.phases is not None,
                 options=results.missing() if results else None,
@@ -104,4 +109,6 @@ class Assigner:
 
 
 def _may_take(link: Link, stream: Stream) -> bool:
+    if stream.adapter and not link.takes_adapters:
+        return False
     return not link.outdated and link.name not in stream.refused_by and stream.revision in ("", link.revision)

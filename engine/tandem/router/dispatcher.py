@@ -17,6 +17,7 @@ from time import monotonic
 from tandem.config.router import RouterSettings
 from tandem.protocol.messages import Abort, Ended, Output, Resume
 from tandem.router import admission, freshness, handover
+from tandem.router.adapters import Catalogue
 from tandem.router.assign import Assigner
 from tandem.router.fleet import Fleet, Limits
 from tandem.router.link import Address, Link
@@ -42,6 +43,7 @@ class Dispatcher:
         self._has_limits = asyncio.Event()
         self._freshness = freshness.Freshness()
         self.fleet = Fleet(self)
+        self.adapters = Catalogue()
         self._assigner = Assigner(self.fleet, settings)
         self.metrics = Metrics(self.fleet, self._streams)
         self.no_worker = f"no worker took the request within {settings.worker_wait_seconds} s"
@@ -114,6 +116,8 @@ class Dispatcher:
         self._freshness.mark(fleet.links.values())
         for outdated in fleet.outdated():
             fleet.spawn(self._freshness.catch_up(outdated))
+        for behind in self.adapters.learn(link, fleet.links.values()):
+            fleet.spawn(self.adapters.tell(behind))
         fleet.update_limits()
         fleet.watch_caches()
         if link.state == "ready":

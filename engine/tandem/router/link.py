@@ -14,6 +14,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol, cast
 
 from tandem.config.engine import Role
+from tandem.protocol.adapters import OnDevice
 from tandem.protocol.framing import ROUTER_PATH, FrameError, FrameReader, encode, upgrade_request
 from tandem.protocol.messages import (
     HEARTBEAT_SECONDS,
@@ -85,6 +86,7 @@ class Link(asyncio.Protocol):
         self.load = Load()
         self.legs: dict[int, Leg] = {}
         self.index = CacheIndex()
+        self.adapters_on_device: set[str] = set()
         self.watched = False  # the worker has been asked to keep `index` current
         self._owner = owner
         self._calls: dict[int, asyncio.Future[Reply]] = {}
@@ -119,6 +121,11 @@ class Link(asyncio.Protocol):
     def page_size(self) -> int:
         assert self.status and self.status.capacity
         return self.status.capacity.page_size
+
+    @property
+    def takes_adapters(self) -> bool:
+        capacity = self.status.capacity if self.status and self.state != "dead" else None
+        return bool(capacity and capacity.adapter_slots)
 
     @property
     def silent(self) -> bool:
@@ -248,6 +255,8 @@ class Link(asyncio.Protocol):
                 outputs.append(message)
             elif isinstance(message, Holdings):
                 self._take_holdings(message)
+            elif isinstance(message, OnDevice):
+                self.adapters_on_device = set(message.digests)
             else:
                 self._take_outputs(outputs)  # first, since a status may move the streams that they are for
                 outputs = []
@@ -291,6 +300,7 @@ class Link(asyncio.Protocol):
         if status.state != self.state:
             log.info("worker %s at %s is %s", status.id, self.name, status.state)
         self.status, self.state, self._complaint = status, status.state, ""
+        self.adapters_on_device = set(status.adapters_on_device)
         self._report(status.load)
         self._owner.on_status(self)
 
@@ -301,6 +311,7 @@ class Link(asyncio.Protocol):
         self._report(Load())
         self.watched, self.told_of_update = False, 0
         self.index.clear()
+        self.adapters_on_device = set()
         for call_id in self._calls:
             self._take_reply(Reply(call_id, error="the worker went away before it answered"))
         if self.status and before not in ("dead", "follower"):

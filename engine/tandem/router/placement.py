@@ -22,6 +22,8 @@ WORK_WEIGHT = 4
 COPY_SHARE = 0.5
 # A prompt stalls the streams of the worker that computes it. So many of them count against doing that.
 STALLED_STREAMS = 8
+# Bringing an adapter to a device is a wait, and one more adapter that each of its steps has to read.
+ADAPTER_TOKENS = 2 * TOKENS_PER_STREAM
 GUESSED_PREFILL_RATE = 10_000.0  # tokens a second, until some worker has measured its own
 
 
@@ -41,6 +43,7 @@ class Candidate:
     stored: int = 0  # leading tokens of the request that it holds, in any tier
     cached: int = 0  # those, or more if it is about to compute them for another request
     draining: bool = False  # it still gives pages, but takes no request
+    lacks_adapter: bool = False  # the request's is not on its device
 
 
 @dataclass(slots=True)
@@ -91,6 +94,7 @@ def place(demand: Demand, workers: Sequence[Candidate], split: Literal["auto", "
     def best(among: list[Candidate], tokens_per_stream: int) -> _Way:
         def cost(way: _Way) -> tuple[float, float]:
             load = way.worker.requests * tokens_per_stream + way.worker.waiting_tokens
+            load += ADAPTER_TOKENS * way.worker.lacks_adapter
             return load + WORK_WEIGHT * way.work, way.worker.recent_tokens
 
         return min((_way(demand, worker, holders, usual_rate) for worker in among), key=cost)

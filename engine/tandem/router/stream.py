@@ -10,6 +10,7 @@ import struct
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal, Protocol
 
+from tandem.protocol.adapters import Adapter
 from tandem.protocol.media import Media
 from tandem.protocol.messages import Sampling
 from tandem.router.results import Results
@@ -53,6 +54,7 @@ class Stream:
     priority: int = 0  # lower is sooner
     cache_salt: str = ""
     media: tuple[Media, ...] = ()  # kept to the end: any worker may have to compute the prompt
+    adapter: Adapter | None = None  # its content, whatever becomes of its name
     phases: list[tuple[str, str, float, float]] | None = None  # while traced: worker, name, monotonic times
 
     reader: Reader = field(init=False)

@@ -41,8 +41,8 @@ class Follower:
     def _step(self, order: Order) -> None:
         ranks, forward = self._parts.ranks, self._planner.forward
         admissions = [
-            Admission(row, b"", 0, computed, Sampling(), media=self._shown.pop(row, ()))
-            for row, computed in order.admissions
+            Admission(row, b"", 0, computed, Sampling(), media=self._shown.pop(row, ()), slot=slot)
+            for row, computed, slot in order.admissions
         ]
         step = Step(admissions, order.pages, order.rows, order.starts, order.counts)
         self._planner.experts.between_steps()

@@ -65,7 +65,7 @@ class LeadingPlanner(Planner):
         tell(self._leaders, Want(tokens))
         if not (most := max([tokens, *(link.wants.get().tokens for link in self._leaders)])):
             return False
-        admissions = [(admission.row, admission.computed) for admission in step.admissions]
+        admissions = [(admission.row, admission.computed, admission.slot) for admission in step.admissions]
         order = Order(most, admissions, step.pages, step.rows, step.starts, step.counts, step.tokens)
         _give(self._earlier, order, step)
         self._announced.append(order)

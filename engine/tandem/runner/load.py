@@ -32,6 +32,7 @@ from tandem.parallel.ranks import Ranks
 from tandem.protocol.options import Abilities
 from tandem.protocol.status import Capacity
 from tandem.runner import memory, tuning
+from tandem.runner.adapters import AdapterBackend, AdapterStore, check_adaptable, plan_words
 from tandem.runner.cuts import measure_rank
 from tandem.runner.forward import Forward, sizes_up_to
 from tandem.runner.kernel_cache import use_kernel_cache
@@ -92,6 +93,8 @@ def load_rank(model: str, settings: EngineSettings, progress: Progress, crew: Cr
         return make_runner(loaded, settings, progress)
     decoder = cast(Model, loaded.model)
     planner, residence, capacity = _lay_out(loaded, decoder, settings, progress)
+    if residence.adapters:
+        residence.adapters.join(crew, ranks)
     if not ranks.leads:
         crew.ready = True
         follow(crew, decoder, capacity.step_tokens, residence, planner, progress)
@@ -119,6 +122,7 @@ def load_model(name: str, settings: EngineSettings, progress: Progress, ranks: R
         return make(config, 1, parts), parts
 
     unsplit, whole = measure(Ranks())
+    check_adaptable(unsplit, config, settings)
     if settings.quantization and not any(target.dtype == torch.uint8 for target in whole.targets.values()):
         raise SetupError(
             "none of this model's matrices can be quantised: leave `engine.quantization` (--quantization) out"
@@ -132,6 +136,7 @@ def load_model(name: str, settings: EngineSettings, progress: Progress, ranks: R
     parts = Parts(device, dtype, kernels, format, ranks, redundant_experts=settings.redundant_experts)
     if getattr(config, "tie_word_embeddings", False) and has_own_head(folder):
         config.tie_word_embeddings = False  # as transformers has it
+    parts.adapted = bool(settings.lora_slots)
     model = make(config, context, parts)
     stored = open_checkpoint(folder, parts.targets)
     # Now, since it holds the GIL for most of a second, which would stall every stream later.
@@ -183,9 +188,14 @@ def _lay_out(loaded: Loaded, model: Model, settings: EngineSettings, progress: P
     # Rows take memory by the context, so they are made no longer than any cache could be.
     row_tokens = min(context, memory.free_bytes(device, settings) // page_bytes * page_size + page_size)
     room = step_tokens + spare_tokens(model)
-    state = DeviceState(rows, row_tokens, page_size, room, vocab if ranks.leads else 1, device, kernels)
+    sampled, more = vocab if ranks.leads else 1, plan_words(room, settings)
+    state = DeviceState(rows, row_tokens, page_size, room, sampled, device, kernels, more)
     parts.padding = state.inputs.slots
     backend = choose_backend(parts, state, page_size, settings, progress)
+    adapters = None
+    if settings.lora_slots:
+        backend = adapted = AdapterBackend(backend, state, settings.lora_slots)
+        adapters = AdapterStore(parts, loaded.whole, adapted.tiles, settings)
     media = MediaBackend(backend, model, state, parts) if isinstance(model, Seeing) else None
 
     free = memory.free_bytes(device, settings) - _working_bytes(parts, vocab, rows, step_tokens)
@@ -201,6 +211,7 @@ def _lay_out(loaded: Loaded, model: Model, settings: EngineSettings, progress: P
     residence = Residence(parts, pool, loaded.origin, _page_shape(loaded.whole, page_size))
     sizes = longest, vocab, page_size, pages, rows, step_tokens, TILE_TOKENS[device.type]
     capacity = Capacity(residence.fingerprint, *sizes, origin=residence.digest, stages=ranks.sharding.pp)
+    residence.adapters, capacity = adapters, replace(capacity, adapter_slots=settings.lora_slots or 0)
     if media:
         model, backend, residence.encoded = media.model, media, media.encoded
         capacity = replace(capacity, abilities=Abilities(sight=media.sight))

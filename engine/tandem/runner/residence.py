@@ -14,6 +14,7 @@ from torch import Tensor
 from tandem.config.errors import SetupError
 from tandem.layers.parts import Parts
 from tandem.models.pooled import renamed
+from tandem.runner.adapters import AdapterStore
 from tandem.runner.media import Encoded
 from tandem.weights import checkpoint
 from tandem.weights.identity import weights_digest
@@ -64,6 +65,7 @@ class Residence:
         self.unused = origin.unused | {"lm_head.weight"}  # a trainer sends it even where it is tied
         self.busy = False  # a command is at work on it
         self.encoded: Encoded | None = None  # of a model that sees: results of the weights, beside pages
+        self.adapters: AdapterStore | None = None  # their slots stay when the rest is released
         self._origin = origin
         self._pool_bytes = pool.untyped_storage().nbytes()
         self._buffers, self._places = layout(parts.targets)

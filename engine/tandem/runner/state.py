@@ -46,9 +46,10 @@ class DeviceState:
         vocab: int,
         device: torch.device,
         kernels: Suite,
+        more_words: int = 0,
     ) -> None:
         pages = -(-context // page_size)
-        size = rows * (context + pages + sampling.WORDS + 6) + 16 * step_tokens + PLAN_WORDS
+        size = rows * (context + pages + sampling.WORDS + 6) + 16 * step_tokens + PLAN_WORDS + more_words
         if size >= 1 << 31:
             raise SetupError(
                 f"{rows} requests of {context} tokens, in steps of {step_tokens}, are too much state: "
@@ -68,6 +69,7 @@ class DeviceState:
         self.last = self.words(rows)  # each entry's last token in the step
         self.inputs = Inputs(*torch.zeros(3, -(-step_tokens // 16) * 16, dtype=torch.int32, device=device))
         self.host_pages: Ints = np.zeros((rows, pages), np.int32)
+        self.slots: Ints = np.zeros(rows, np.int32)  # of each row's adapter, on the host
         self.arrived: dict[int, tuple[Media, ...]] = {}  # by row, until `runner.media` takes them
         self._queued: list[tuple[int, Ints]] = []
         self._packets = itertools.cycle([Packet(device) for _ in range(3)])
@@ -93,7 +95,7 @@ class DeviceState:
         self.write(rows.known, np.array([known], np.int32), row)
         self.write(rows.computed, np.array([computed], np.int32), row)
         self.write(rows.sampling, np.frombuffer(packed, "<i4"), row * sampling.WORDS)
-        self.arrived[row] = admission.media
+        self.arrived[row], self.slots[row] = admission.media, admission.slot
         if penalties != (0, 0, 1):
             self._count_seen(rows.seen[row], tokens, admission.prompt_len)
 

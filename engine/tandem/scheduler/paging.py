@@ -16,7 +16,7 @@ class Paging:
         self.page_size = capacity.page_size
 
     def root_of(self, request: Request) -> bytes:
-        return salted(self.root, request.cache_salt)
+        return salted(self.root, request.cache_salt, request.adapter)
 
     def cached_prefix(self, request: Request, tokens: int) -> list[int]:
         """The cached whole pages among the request's first `tokens` tokens."""

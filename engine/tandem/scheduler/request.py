@@ -4,13 +4,14 @@ from array import array
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from tandem.protocol.adapters import Adapter
 from tandem.protocol.media import Media
 from tandem.protocol.messages import Ended, Output, Peer, Reason, Sampling
 from tandem.protocol.options import Result
 from tandem.protocol.status import Load
 from tandem.scheduler.task import Task
 
-NO_ROW = -1
+NO_ROW = NO_SLOT = -1
 
 
 @dataclass(slots=True, eq=False)
@@ -46,6 +47,7 @@ class Request:
     priority: int = 0
     cache_salt: str = ""
     media: tuple[Media, ...] = ()
+    adapter: Adapter | None = None
     peer: Peer | None = None  # whose cache is worth asking, until it has been asked
     arrived: float | None = None  # the worker's clock, until the first token
     # Told how many tokens of a prompt are in `pages` for good, each time a step that added some has ended.
@@ -58,6 +60,7 @@ class Request:
     published: int = 0  # pages that the cache has been told of
     fetched: int = 0  # tokens that came from a peer
     row: int = NO_ROW
+    slot: int = NO_SLOT  # of its adapter, on the device
     check_at: int = 0  # decoding needs no thought until `computed` gets here
     started: bool = False
     ended: bool = False

@@ -10,14 +10,16 @@ entry behind, and a request that leaves its row keeps its pages until the steps 
 
 from collections import OrderedDict, deque
 from collections.abc import Callable
+from functools import partial
 
 from tandem.protocol.messages import Ended, Reason
 from tandem.protocol.status import Capacity
+from tandem.scheduler.adapters import AdapterMissing, AdapterSlots
 from tandem.scheduler.batch import Batch
 from tandem.scheduler.media import PIXELS_PER_TOKEN, chunk_end
 from tandem.scheduler.paging import Paging
 from tandem.scheduler.queue import WaitQueue
-from tandem.scheduler.request import NO_ROW, Request
+from tandem.scheduler.request import NO_ROW, NO_SLOT, Request
 from tandem.scheduler.step import Admission, Step
 from tandem.scheduler.task import InvalidRequest
 
@@ -34,7 +36,8 @@ class Scheduler(Paging):
         self._rows = min(capacity.max_running, capacity.step_tokens)
         self._free_rows = list(reversed(range(self._rows)))
 
-        self.preparing: dict[Request, None] = {}  # their tasks are not ready; perhaps pages from a tier
+        self.adapters: AdapterSlots | None = None
+        self.preparing: dict[Request, None] = {}  # task or adapter is not ready; perhaps pages from a tier
         self._waiting = WaitQueue()  # no pages, no row
         self._filled: OrderedDict[Request, None] = OrderedDict()  # pages that lack one token, no row
         self._restoring = 0  # requests that `restore` has taken
@@ -74,7 +77,7 @@ class Scheduler(Paging):
 
     def add(self, request: Request) -> None:
         """Queue a new request, or one that `reserve` gave pages to."""
-        if request.task:
+        if request.task or request.adapter:
             self.preparing[request] = None
         else:
             self._queue(request)
@@ -90,6 +93,8 @@ class Scheduler(Paging):
         """End a request in any state. With no reason it is an abort, of which the client is not told."""
         request.ended, request.task = True, None  # the two point at each other
         del request.client.requests[request.id]
+        if self.adapters and request.adapter:
+            self.after_steps(partial(self.adapters.leave, request))
         if reason:
             request.client.ended.append(Ended(request.id, reason, detail))
         if request.row != NO_ROW:
@@ -214,11 +219,20 @@ class Scheduler(Paging):
     def _queue_prepared(self) -> None:
         for request in list(self.preparing):
             try:
-                if request.task and request.task.ready():
+                if (not request.task or request.task.ready()) and self._has_adapter(request):
                     del self.preparing[request]
                     self._queue(request)
             except InvalidRequest as error:
                 self.end(request, "invalid", str(error))
+            except AdapterMissing as error:
+                self.end(request, "refused", str(error))
+
+    def _has_adapter(self, request: Request) -> bool:
+        if not (self.adapters and request.adapter) or self.adapters.ready(request):
+            return True
+        if request.pages and request.slot == NO_SLOT:  # those that have the slots may be waiting for pages
+            self.release(request)
+        return False
 
     def _next_prompt(self, budget: int) -> Request | None:
         """The next request to get a row, with its pages."""
@@ -246,7 +260,7 @@ class Scheduler(Paging):
         known = request.tokens.tobytes(), request.prompt_len, request.computed
         generates = request.max_len > request.prompt_len
         step.admissions.append(
-            Admission(row, *known, request.sampling, request.task, generates, request.media)
+            Admission(row, *known, request.sampling, request.task, generates, request.media, request.slot)
         )
         step.pages.append((row, 0, request.pages.copy()))
         if not request.started:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 from tandem.protocol.media import Media
 from tandem.protocol.messages import Sampling
+from tandem.scheduler.request import NO_SLOT
 from tandem.scheduler.task import Task
 
 
@@ -24,6 +25,7 @@ class Admission:
     task: Task | None = None
     generates: bool = True  # if not, it samples nothing, and may fill the whole context
     media: tuple[Media, ...] = ()
+    slot: int = NO_SLOT  # of its adapter
 
 
 @dataclass(slots=True)

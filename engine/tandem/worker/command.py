@@ -11,6 +11,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import TYPE_CHECKING, NoReturn, get_args
 
+from tandem.config.adapters import adapters_from, add_lora_flag, with_room_for
 from tandem.config.engine import EngineSettings, Role
 from tandem.config.errors import SetupError
 from tandem.config.flags import add_flags, from_flags
@@ -47,6 +48,7 @@ def parse(argv: list[str]) -> argparse.Namespace:
         help="How pages move between workers. `auto` is rdma where there is a device for it, else tcp. "
         "`ipc` is for workers of one machine that see each other's GPU.",
     )
+    add_lora_flag(parser)
     add_node_flags(parser)
     add_flags(parser, EngineSettings, "engine")
     return parser.parse_args(argv)
@@ -54,7 +56,7 @@ def parse(argv: list[str]) -> argparse.Namespace:
 
 def main(argv: list[str]) -> int:
     args = parse(argv)
-    settings = from_flags(EngineSettings, args)
+    settings = with_room_for(adapters_from(args), from_flags(EngineSettings, args))
     logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
     logging.getLogger("tandem").setLevel(logging.INFO)
 
@@ -144,6 +146,7 @@ def _make_loop(
 ) -> "Loop":
     from tandem.tiers.mooncake import Mooncake
     from tandem.tiers.setup import open_tiers
+    from tandem.worker.adapters import load_at_start
     from tandem.worker.loop import Loop
 
     mooncake = Mooncake(runner.pages, args.transport, args.advertise)
@@ -153,6 +156,9 @@ def _make_loop(
     host = None if runner.capacity.abilities.encoder else open_tiers(runner.pages, settings)  # no KV to keep
     loop = Loop(runner, mooncake, worker.links, host, settings)
     worker.model_metrics = runner.metrics
+    if args.lora:
+        progress("reading the adapters")
+        load_at_start(loop, adapters_from(args))
 
     # Requests form no cycles, so the collector has little to find, and its pauses would stall the device.
     gc.freeze()

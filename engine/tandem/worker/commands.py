@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from tandem.protocol.commands import NoArguments, ProfileArguments, RoleArguments
 from tandem.protocol.messages import Peer
-from tandem.worker import profiling, training, warming
+from tandem.worker import adapters, profiling, training, warming
 from tandem.worker.command_runner import Result, Steps, Table, wait_for
 
 if TYPE_CHECKING:
@@ -32,4 +32,5 @@ COMMANDS: Table = {
     "hottest": (NoArguments, warming.hottest),
     "profile": (ProfileArguments, profiling.profile),
     **training.COMMANDS,
+    **adapters.COMMANDS,
 }

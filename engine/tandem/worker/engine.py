@@ -8,13 +8,14 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from math import inf
 from time import monotonic
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol, cast
 
 from prometheus_client.core import Metric
 
 from tandem.protocol.messages import Sampling, Submit
 from tandem.protocol.options import Options, Result
 from tandem.protocol.status import Capacity
+from tandem.scheduler.adapters import AdapterSlots
 from tandem.scheduler.pipelined import PipelinedScheduler
 from tandem.scheduler.request import Client, Request
 from tandem.scheduler.scheduler import Scheduler
@@ -23,6 +24,9 @@ from tandem.scheduler.task import InvalidRequest, Redraw, Task
 from tandem.tiers.speed import Speed
 from tandem.worker.metrics import Durations, counter, gauge, histogram
 from tandem.worker.validation import make_request
+
+if TYPE_CHECKING:
+    from tandem.runner.runner import Runner
 
 MEASURED_PROMPT_TOKENS = 64  # a step with fewer says little about the speed of computing prompts
 
@@ -60,6 +64,8 @@ class Engine:
     def __init__(self, runner: StepRunner) -> None:
         self.capacity = runner.capacity
         self.scheduler = (PipelinedScheduler if self.capacity.stages > 1 else Scheduler)(self.capacity)
+        if self.capacity.adapter_slots and (store := cast("Runner", runner).residence.adapters):
+            self.scheduler.adapters = AdapterSlots(store, self.capacity.adapter_slots)
         self.depth = self.capacity.stages + 1  # the most steps in flight
         self.in_flight: deque[tuple[Launched, float]] = deque()  # with the time of launch
         self.launches = 0

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, cast
 from prometheus_client.core import Metric
 
 from tandem.config.engine import EngineSettings, Role
+from tandem.protocol.adapters import Named, OnDevice
 from tandem.protocol.connection import Connection
 from tandem.protocol.framing import encode
 from tandem.protocol.messages import Abort, Command, Ended, Resume, Submit, ToWorker, Watch
@@ -27,6 +28,7 @@ from tandem.tiers.loans import Loans
 from tandem.tiers.peer import PeerTier
 from tandem.tiers.peer_messages import Borrow, Offer, Release, Subscribe
 from tandem.tiers.peer_source import PeerSource
+from tandem.worker.adapters import adapter_metrics
 from tandem.worker.command_runner import STILL, CommandRunner, Wait
 from tandem.worker.commands import COMMANDS
 from tandem.worker.engine import Engine, StepRunner
@@ -99,6 +101,9 @@ class Loop:
         self.watchers = Watchers(self._stores)
         self.commands = CommandRunner(self, COMMANDS)
         self._phases = Phases()
+        self.adapter_names: dict[str, Named] = {}  # replaced and never changed, so any thread may read it
+        if scheduler.adapters:
+            scheduler.adapters.on_change = self._report_adapters
 
         self.role: Role = "mixed"
         self.announce: Callable[[], None] = lambda: None  # sends every router a new `Status`
@@ -158,8 +163,19 @@ class Loop:
     def metrics(self) -> Iterator[Metric]:
         yield from self.engine.metrics()
         yield from tier_metrics(self)
+        if self.scheduler.adapters:
+            yield from adapter_metrics(self.scheduler.adapters)
         if self.engine.capacity.abilities.sight and (encoded := self.runner.residence.encoded):
             yield counter("encoded_tokens", "Tokens made from pictures and videos.", encoded.tokens)
+
+    @property
+    def adapters_on_device(self) -> list[str]:
+        return self.scheduler.adapters.on_device if self.scheduler.adapters else []
+
+    def _report_adapters(self) -> None:
+        frame = encode(OnDevice(self.adapters_on_device))
+        for link in tuple(self._links):
+            link.connection.send(frame)
 
     def has_page(self, name: bytes) -> bool:
         return any(name in store for store in self._stores)

@@ -55,6 +55,8 @@ def make_request(submit: Submit, client: Client, capacity: Capacity) -> Request:
         raise InvalidRequest("a request has a peer or a source, not both")
     if (other := submit.source or submit.peer) and not 0 < other.port < 65536:
         raise InvalidRequest(f"the other worker's port {other.port} is not from 1 to 65535")
+    if submit.adapter and not capacity.adapter_slots:
+        raise InvalidRequest("this worker has no slot for an adapter")
     if submit.media:
         check_media(submit.media, submit.prompt_len, capacity.abilities.sight)
     return Request(
@@ -68,6 +70,7 @@ def make_request(submit: Submit, client: Client, capacity: Capacity) -> Request:
         priority=submit.priority,
         cache_salt=submit.cache_salt,
         media=submit.media,
+        adapter=submit.adapter,
         peer=submit.peer,
     )
 

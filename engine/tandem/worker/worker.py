@@ -62,6 +62,7 @@ class Worker:
         status = partial(Status, self._name, os.getpid(), role, revision=self._revision, ranks=self.ranks)
         if loop is None:
             return status(self.state, Load(), self._progress)
+        status = partial(status, adapters=loop.adapter_names, adapters_on_device=loop.adapters_on_device)
         return status(self.state, loop.load(), "", loop.engine.capacity)
 
     def report_progress(self, progress: str) -> None:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
+from tandem.config.adapters import adapters_from, add_lora_flag, read_adapter_config
 from tandem.config.engine import EngineSettings, Role
 from tandem.config.errors import SetupError
 from tandem.config.flags import add_flags, from_flags
@@ -26,7 +27,7 @@ def main(argv: list[str]) -> int:
         raise SetupError(
             "workers need torch: install Tandem with its cpu or gpu extra, as in `pip install '.[gpu]'`"
         )
-    serve(spec, args.host, args.port, keys)
+    serve(spec, args.host, args.port, keys, _adapters(args, spec))
     return 0
 
 
@@ -46,6 +47,7 @@ def parser() -> argparse.ArgumentParser:
     add("--workers", type=int, metavar="N", help="Mixed workers. Default: one, if there are no others.")
     add("--prefill", type=int, metavar="N", help="Workers that compute prompts.")
     add("--decode", type=int, metavar="N", help="Workers that fetch a prompt's pages and generate.")
+    add_lora_flag(parser)
     add_flags(parser, EngineSettings, "engine")
     add_flags(parser, RouterSettings, "router")
     add_key_flags(parser)
@@ -74,6 +76,15 @@ def spec_from(args: argparse.Namespace) -> ServiceSpec:
     spec = spec.model_copy(update=changes)
     _check(spec)
     return spec
+
+
+def _adapters(args: argparse.Namespace, spec: ServiceSpec) -> dict[str, str]:
+    paths = adapters_from(args)
+    for name, path in paths.items():
+        if name == (spec.router.served_model_name or spec.model):
+            raise SetupError(f"--lora {name}: that is the name of the base model")
+        read_adapter_config(path)
+    return paths
 
 
 def _base_spec(file: Path | None, model: str | None) -> ServiceSpec:

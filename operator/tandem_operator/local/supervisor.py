@@ -30,17 +30,22 @@ TICK = 0.1
 GRACE = 5.0  # seconds from SIGTERM to SIGKILL
 
 
-def serve(spec: ServiceSpec, host: str, port: int, keys: Keys) -> None:
+def serve(spec: ServiceSpec, host: str, port: int, keys: Keys, adapters: dict[str, str]) -> None:
     """Run the service until a signal stops it. Raises SetupError."""
     with contextlib.ExitStack() as ports:
-        asyncio.run(Supervisor(spec, ports.enter_context(reserve(host, port)), ports, keys).run())
+        asyncio.run(Supervisor(spec, ports.enter_context(reserve(host, port)), ports, keys, adapters).run())
 
 
 class Supervisor:
     def __init__(
-        self, spec: ServiceSpec, front: socket.socket, ports: contextlib.ExitStack, keys: Keys
+        self,
+        spec: ServiceSpec,
+        front: socket.socket,
+        ports: contextlib.ExitStack,
+        keys: Keys,
+        adapters: dict[str, str],
     ) -> None:
-        self._spec, self._keys = spec, keys
+        self._spec, self._keys, self._adapters = spec, keys, adapters
         self._address = reachable(front)
         self._display = Display()
         self._signals = 0
@@ -65,6 +70,7 @@ class Supervisor:
             host, port = addresses[name]
             flags = [f"--host={host}", f"--port={port}", f"--role={role}", f"--id={name}"]
             flags += [f"--transport={share.transport}", *to_flags(share.engine)]
+            flags += [f"--lora={adapter}={path}" for adapter, path in self._adapters.items()]
             command = [*TANDEM, "worker", *flags, "--", self._spec.model]
             env = hardware.environment(
                 share, {k: v for k, v in os.environ.items() if k not in (API_KEY, ADMIN_KEY)}

@@ -26,6 +26,7 @@ from tandem.api.shapes.base import Shape
 from tandem.api.template import Template
 from tandem.api.tokenizer import Tokenizer
 from tandem.config.router import RouterSettings
+from tandem.protocol.adapters import Adapter
 from tandem.router.admission import Overloaded
 from tandem.router.dispatcher import Dispatcher
 from tandem.router.fleet import Limits
@@ -61,10 +62,16 @@ class Served:
             ThreadPoolExecutor(2, "huge prompt"),
         )
 
-    def check_name(self, name: str | None) -> None:
-        if name is not None and name != self.name:
-            message = f"the model `{name:.200}` does not exist: this server has `{self.name}`"
-            raise ApiError(message, "model", 404, "model_not_found")
+    def check_name(self, name: str | None) -> Adapter | None:
+        """Returns the adapter that it names, if not the base model."""
+        if name is None or name == self.name:
+            return None
+        if adapter := self.dispatcher.adapters.find(name):
+            return adapter
+        message = f"the model `{name:.200}` does not exist: this server has `{self.name}`"
+        if self.dispatcher.adapters.loaded():
+            message += ", and the adapters that /v1/models lists"
+        raise ApiError(message, "model", 404, "model_not_found")
 
     def endpoint(
         self, route: Callable[["Call"], Awaitable[Response]]
@@ -88,11 +95,16 @@ class Call:
     def __init__(self, served: Served, http: Request) -> None:
         self.served, self.exchange = served, exchange_of(http.scope)
         self.body = b""
+        self.model = served.name
+        self._adapter: Adapter | None = None
+
+    def choose(self, model: str | None) -> None:
+        self._adapter, self.model = self.served.check_name(model), model or self.model
 
     async def parse(self, kind: type[B]) -> B:
         request = await self.work(parse, kind, self.body, inline_bytes=PARSE_INLINE_BYTES)
         if isinstance(request, Addressed):
-            self.served.check_name(request.model)
+            self.choose(request.model)
         return request
 
     async def work(
@@ -118,10 +130,8 @@ class Call:
         return limits
 
     async def preparer(self) -> Preparer:
-        served = self.served
-        return Preparer(
-            served.tokenizer, served.defaults, await self.limits("generate"), self.exchange.arrived
-        )
+        served, limits = self.served, await self.limits("generate")
+        return Preparer(served.tokenizer, served.defaults, limits, self.exchange.arrived, self._adapter)
 
     async def media(self, links: list[Link], limits: Limits, salt: str) -> list[Processed]:
         library, sight = self.served.library, limits.abilities.sight

@@ -21,17 +21,15 @@ from tandem.api.shapes.responses import ResponsesShape
 async def chat(call: Call) -> Response:
     served, request = call.served, await call.parse(ChatRequest)
     preparer = await _prepared(call, request)
-    return call.answer(ChatShape(served.name, served.tokenizer, request, preparer.choices), request.stream)
+    return call.answer(ChatShape(call.model, served.tokenizer, request, preparer.choices), request.stream)
 
 
 async def responses(call: Call) -> Response:
     served = call.served
     request, as_chat = await call.work(lambda: read_responses(decode(call.body)))
-    served.check_name(request.model)
+    call.choose(request.model)
     [choice] = (await _prepared(call, as_chat, parsed=True)).choices
-    return call.answer(
-        ResponsesShape(served.name, served.tokenizer, request, as_chat, choice), request.stream
-    )
+    return call.answer(ResponsesShape(call.model, served.tokenizer, request, as_chat, choice), request.stream)
 
 
 async def _prepared(call: Call, request: ChatRequest, parsed: bool = False) -> Preparer:

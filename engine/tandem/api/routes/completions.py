@@ -27,7 +27,7 @@ async def completions(call: Call) -> Response:
     )
     await call.check_grammars(preparer)
     return call.answer(
-        CompletionShape(served.name, served.tokenizer, request, preparer.choices, echoes), request.stream
+        CompletionShape(call.model, served.tokenizer, request, preparer.choices, echoes), request.stream
     )
 
 

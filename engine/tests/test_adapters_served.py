@@ -1,0 +1,138 @@
+"""Adapters behind a real router, on real workers, and across the ranks of one."""
+
+import shutil
+import signal
+
+import pytest
+from transformers import AutoTokenizer
+
+from fake_runner import prompt_of
+from option_runs import check, one_thread  # noqa: F401
+from peft_adapters import KINDS, asks_for, save_adapter
+from rank_processes import answer, nodes, status_of
+from rig import Listener, run_rig
+from service import wait_until
+from tandem.protocol.adapters import Adapter
+from tandem.protocol.commands import call
+from tiny_models import reference_tokens, tiny_model
+
+PROMPT, NEW = prompt_of(40, vocab=500), 12
+
+
+@pytest.fixture(scope="module")
+def tuned(tmp_path_factory):
+    return {
+        kind: save_adapter(tiny_model(), tmp_path_factory.mktemp("lora"), **KINDS[kind])
+        for kind in ("all", "some", "uneven")
+    }
+
+
+@pytest.fixture(scope="module")
+def rig(tuned):
+    flags = ["--kv-tokens=2048", "--dtype=float32", f"--lora=first={tuned['uneven'].path}"]
+    with run_rig(tiny_model(), 2, flags, ["--split=always"]) as rig:
+        rig.restart("prefill", "decode")
+        yield rig
+
+
+def body(model):
+    return {"model": model, "prompt": PROMPT, "max_tokens": NEW, "temperature": 0, "ignore_eos": True}
+
+
+def text_of(model):
+    tokens, decode = reference_tokens(model, PROMPT, NEW), AutoTokenizer.from_pretrained(tiny_model()).decode
+    return decode(tokens, skip_special_tokens=True)
+
+
+def listed(rig):
+    return [card["id"] for card in rig.router.http.get("/v1/models").json()["data"]]
+
+
+def load(rig, name, path):
+    return rig.router.http.post("/admin/adapters", json={"name": name, "path": str(path)})
+
+
+def unload(rig, name):
+    return rig.router.http.delete(f"/admin/adapters/{name}")
+
+
+def test_a_request_picks_its_adapter_and_is_split(rig, tuned):
+    assert listed(rig) == ["tiny", "first"]
+    assert rig.router.http.get("/v1/models/first").json()["parent"] == "tiny"
+    assert rig.complete(**body("tiny")) == (text_of(tiny_model()), 0)
+    fetched = rig.seen(rig.workers[1])["fetched_tokens"]
+    assert rig.complete(**body("first")) == (text_of(tuned["uneven"].merged), 0)
+    wait_until(lambda: rig.seen(rig.workers[1])["fetched_tokens"] > max(fetched, len(PROMPT)))
+    [shown] = rig.router.http.get("/admin/adapters").json()
+    assert (shown["path"], shown["on_device"]) == (str(tuned["uneven"].path), ["w0", "w1"])
+
+    short = {"model": "first", "temperature": 0}
+    chat = short | {"messages": [{"role": "user", "content": "hi"}], "max_tokens": 16}
+    chats = [
+        rig.router.http.post("/v1/chat/completions", json=chat | {"model": m}).json() for m in listed(rig)
+    ]
+    assert [one["model"] for one in chats] == ["tiny", "first"]
+    base, own = (one["choices"][0]["message"]["content"] for one in chats)
+    response = rig.router.http.post("/v1/responses", json=short | {"input": "hi", "max_output_tokens": 16})
+    assert response.json()["model"] == "first"
+    assert response.json()["output"][0]["content"][0]["text"] == own != base
+
+
+def test_a_name_that_is_loaded_again_shares_no_page_with_its_past(rig, tuned, tmp_path):
+    for kind in ("all", "some"):
+        shutil.copytree(tuned[kind].path, tmp_path, dirs_exist_ok=True)
+        load(rig, "team/next é", tmp_path).raise_for_status()
+        assert rig.complete(**body("team/next é")) == (text_of(tuned[kind].merged), 0)
+        assert rig.complete(**body("team/next é"))[1] == 32
+    unload(rig, "team/next é").raise_for_status()
+    assert rig.router.http.post("/v1/completions", json=body("team/next é")).status_code == 404
+    assert unload(rig, "team/next é").status_code == 404
+
+
+def test_a_refused_adapter_leaves_the_old_one_serving(rig, tuned, tmp_path):
+    broken = shutil.copytree(tuned["all"].path, tmp_path / "broken")
+    (broken / "adapter_model.safetensors").write_bytes(b"\x08")
+    refusal = load(rig, "first", broken)
+    assert refusal.status_code == 409 and "not a whole safetensors file" in refusal.text
+    assert load(rig, "first", "/no\0where").status_code == 409
+    for name in ("tiny", "", "a\nb", 7):
+        assert load(rig, name, tuned["all"].path).status_code == 400
+    assert listed(rig) == ["tiny", "first"]
+    assert rig.complete(**body("first"))[0] == text_of(tuned["uneven"].merged)
+
+
+def test_a_stream_outlives_its_adapter_and_its_worker_and_a_new_worker_catches_up(rig, tuned, tmp_path):
+    load(rig, "brief", shutil.copytree(tuned["some"].path, tmp_path / "brief")).raise_for_status()
+    load(rig, "lasting", tuned["all"].path).raise_for_status()
+    prefill, decode = rig.workers
+    rig.wait_until_idle()
+    decode.brake.stop()
+    listener = Listener(rig.router, body("brief"))
+    decode.brake.step(3)
+    for name in ("brief", "first"):
+        unload(rig, name).raise_for_status()
+    shutil.rmtree(tmp_path / "brief")
+    decode.brake.step(3)
+    decode.signal(signal.SIGKILL)
+    assert listener.text() == text_of(tuned["some"].merged)
+
+    prefill.close()
+    decode.start("decode")  # with the flag for "first", and no word of "lasting"
+    rig.wait_for(decode, state="ready", pid=decode.process.pid)
+    assert listed(rig) == ["tiny", "lasting"]
+    assert rig.complete(**body("lasting"))[0] == text_of(tuned["all"].merged)
+    wait_until(lambda: "lasting" in status_of(decode.port)["adapters"])  # for the next router to learn
+
+
+def test_tensor_and_pipeline_ranks_each_take_their_share(tuned):
+    with nodes(tiny_model(), tp=2, pp=2, lora_slots=2, lora_rank=20) as worker:
+        [port] = worker.replicas()
+        assert "folder" in call("127.0.0.1", port, "adapters.read", {"path": "nowhere"}, 120).error
+        asks = {tiny_model(): asks_for(None)}
+        for path, merged in tuned.values():
+            digest = call("127.0.0.1", port, "adapters.read", {"path": str(path)}, 120).result["digest"]
+            asks[merged] = asks_for(Adapter(digest, str(path)))
+        answer({port: [ask for some in asks.values() for ask in some]})
+    for model, some in asks.items():
+        for ask in some:
+            check(model, ask)

@@ -1,0 +1,228 @@
+"""Low-rank adapters beside a matrix product, for a step whose tokens have different ones, or none.
+
+The step's tokens are sorted by adapter and cut into tiles, so a tile is two small matrix products and an
+adapter is read once for all of its streams. `shrink` multiplies by A before the base product. `expand` adds
+B's part to the base's result, and applies the gate that the base product had to leave out.
+
+Grids depend only on the number of tokens, and all else is read from the device, so both fit a CUDA graph.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+from numpy.typing import NDArray
+from torch import Tensor
+
+from tandem_kernels.activation import Activation, gate_pairs, gate_reference
+from tandem_kernels.launch import cdiv, let_next_start, overlap, power_of_two, prefetch, wait_for_inputs
+
+BLOCK = 16  # ranks come in blocks of this many, padded with zeros
+NARROW_TOKENS = 256  # a step of no more is mostly decodes, of which few share an adapter
+DEPTH = 128
+TILE_VALUES = {16: 4096, 64: 8192}  # of the result, for a program of `expand`
+
+
+class Factors(NamedTuple):
+    """Every slot's adapter for one product, which stacks `matrices`. Each slot's part is contiguous."""
+
+    a: Tensor  # [slots, blocks, matrices, BLOCK, inputs]
+    b: Tensor  # [slots, blocks, outputs, BLOCK], scaled
+    used: Tensor  # [slots] int32: its blocks. The others are never read
+    matrix: Tensor  # [outputs] int8: the one that each output belongs to
+
+
+class Tiles(NamedTuple):
+    order: Tensor  # [tokens] int32: the step's tokens, by slot
+    table: Tensor  # [tiles, 3] int32: slot or -1, first index in `order`, tokens (0 if the tile is spare)
+
+
+def tile_tokens(tokens: int) -> int:
+    return 16 if tokens <= NARROW_TOKENS else 64
+
+
+def most_tiles(tokens: int, slots: int) -> int:
+    return min(tokens, cdiv(tokens, tile_tokens(tokens)) + slots)
+
+
+def cut_tiles(slot_of: NDArray[np.int32], slots: int) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
+    """The content of `Tiles`, on the host. slot_of: [tokens], with -1 for no adapter."""
+    size, counts = tile_tokens(len(slot_of)), np.bincount(slot_of + 1)
+    each, ends = -(-counts // size), counts.cumsum()
+    group = np.repeat(np.arange(len(counts)), each)
+    firsts = (ends - counts)[group] + (np.arange(len(group)) - (each.cumsum() - each)[group]) * size
+    table = np.zeros((most_tiles(len(slot_of), slots), 3), np.int32)
+    table[: len(group)] = np.stack([group - 1, firsts, np.minimum(size, ends[group] - firsts)], 1)
+    return np.argsort(slot_of.astype(np.int16), kind="stable").astype(np.int32), table
+
+
+def _adapted(tokens: int, factors: Factors, tiles: Tiles) -> list[tuple[int, int, Tensor]]:
+    """The slot, blocks and tokens of each tile that has an adapter for this product."""
+    used, table = factors.used.tolist(), tiles.table[: most_tiles(tokens, len(factors.used))].tolist()
+    return [
+        (slot, used[slot], tiles.order[first : first + count].long())
+        for slot, first, count in table
+        if count and slot >= 0 and used[slot]
+    ]
+
+
+def shrink_reference(x: Tensor, factors: Factors, tiles: Tiles) -> Tensor:
+    """x: [tokens, inputs] -> [parts to be summed, tokens, blocks, matrices, BLOCK] in fp32, where in use."""
+    low = x.new_empty(1, len(x), *factors.a.shape[1:4], dtype=torch.float32)
+    for slot, blocks, rows in _adapted(len(x), factors, tiles):
+        a = factors.a[slot, :blocks]
+        low[0, rows, :blocks] = (x[rows] @ a.flatten(0, 2).T).float().unflatten(1, a.shape[:3])
+    return low
+
+
+def expand_reference(
+    y: Tensor, low: Tensor, factors: Factors, tiles: Tiles, gated: Activation | None
+) -> Tensor:
+    """Adds to y: [tokens, outputs] in place, and returns it. When gated, returns the sum's activation."""
+    for slot, blocks, rows in _adapted(len(y), factors, tiles):
+        own, b = low[:, rows, :blocks].sum(0).to(y.dtype), factors.b[slot, :blocks]
+        products = torch.einsum("tkmr,kor->tmo", own, b)
+        y[rows] += products.gather(1, factors.matrix.long().expand(len(rows), 1, -1))[:, 0]
+    return gate_reference(y, gated) if gated else y
+
+
+def shrink(x: Tensor, factors: Factors, tiles: Tiles) -> Tensor:
+    """See `shrink_reference`. x is contiguous."""
+    tokens, (slots, blocks, matrices, _, inputs) = len(x), factors.a.shape
+    # A has few rows, so a small step gets programs enough only by cutting the inputs.
+    parts = min(
+        power_of_two(cdiv(inputs, DEPTH)), 8 if tokens <= NARROW_TOKENS else 4 if tokens <= 2048 else 1
+    )
+    low = x.new_empty(parts, tokens, blocks, matrices, BLOCK, dtype=torch.float32)
+    _shrink[(blocks * matrices, parts, most_tiles(tokens, slots))](
+        x, factors.a, factors.used, tiles.order, tiles.table, low, tokens, factors.a.stride(0),
+        factors.used.stride(0), inputs, cdiv(inputs, parts * DEPTH) * DEPTH, blocks, matrices,
+        tile_tokens(tokens), BLOCK, DEPTH, num_warps=4, num_stages=4, **overlap(x.device),
+    )  # fmt: skip
+    return low
+
+
+def expand(y: Tensor, low: Tensor, factors: Factors, tiles: Tiles, gated: Activation | None) -> Tensor:
+    """See `expand_reference`. y is contiguous, and a gated one stays as it is."""
+    (tokens, outputs), (parts, _, blocks, matrices, _) = y.shape, low.shape
+    out, tile = y.new_empty(tokens, outputs // 2) if gated else y, tile_tokens(tokens)
+    columns = TILE_VALUES[tile] // tile
+    _expand[(cdiv(outputs, columns), most_tiles(tokens, len(factors.used)))](
+        y, low, factors.b, factors.used, factors.matrix, tiles.order, tiles.table, out, tokens,
+        factors.b.stride(0), factors.used.stride(0), outputs, parts, blocks, matrices, gated, tile, BLOCK,
+        columns, num_warps=4 if tile == 16 else 8, num_stages=1, **overlap(y.device),
+    )  # fmt: skip
+    return out
+
+
+@triton.jit
+def _tile(
+    table_ptr: tl.tensor,
+    order_ptr: tl.tensor,
+    used_ptr: tl.tensor,
+    used_stride: tl.tensor,
+    tokens: tl.tensor,
+    TILE: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
+    """Its slot, blocks, size, tokens and which of those exist: capture runs on a larger step's plan."""
+    slot, first, count = tl.load(table_ptr), tl.load(table_ptr + 1), tl.load(table_ptr + 2)
+    blocks = tl.load(used_ptr + slot * used_stride, (slot >= 0) & (count > 0), other=0)
+    token = tl.load(order_ptr + first + tl.arange(0, TILE), tl.arange(0, TILE) < count, other=tokens)
+    return slot.to(tl.int64), blocks, count, token.to(tl.int64)[:, None], (token < tokens)[:, None]
+
+
+@triton.jit(do_not_specialize=["tokens", "used_stride"], do_not_specialize_on_alignment=["used_ptr"])
+def _shrink(
+    x_ptr: tl.tensor,
+    a_ptr: tl.tensor,
+    used_ptr: tl.tensor,
+    order_ptr: tl.tensor,
+    table_ptr: tl.tensor,
+    low_ptr: tl.tensor,
+    tokens: tl.tensor,
+    slot_stride: tl.tensor,
+    used_stride: tl.tensor,
+    INPUTS: tl.constexpr,
+    SPAN: tl.constexpr,
+    BLOCKS: tl.constexpr,
+    MATRICES: tl.constexpr,
+    TILE: tl.constexpr,
+    BLOCK: tl.constexpr,
+    DEPTH: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    let_next_start(OVERLAP)
+    piece, part, table_ptr = tl.program_id(0), tl.program_id(1), table_ptr + 3 * tl.program_id(2)
+    slot, blocks, _, token, inside = _tile(table_ptr, order_ptr, used_ptr, used_stride, tokens, TILE)
+    rank = piece * BLOCK + tl.arange(0, BLOCK)
+    a_rows, works = a_ptr + slot * slot_stride + rank[:, None] * INPUTS, piece < blocks * MATRICES
+    if OVERLAP:  # noqa: SIM102
+        if works:
+            ahead = tl.minimum(tl.arange(0, 32) * 64, SPAN - 1)
+            prefetch(a_rows + tl.minimum(part * SPAN + ahead, INPUTS - 1)[None, :])
+
+    wait_for_inputs(OVERLAP)  # even with no work, or the next kernel could overtake the one before
+    if works:
+        acc = tl.zeros((TILE, BLOCK), tl.float32)
+        for block in range(0, SPAN, DEPTH):
+            column = part * SPAN + block + tl.arange(0, DEPTH)[None, :]
+            x = tl.load(x_ptr + token * INPUTS + column, inside & (column < INPUTS), other=0.0)
+            a = tl.load(a_rows + column, column < INPUTS, other=0.0)
+            acc = tl.dot(x, tl.trans(a), acc, input_precision="ieee")
+        tl.store(low_ptr + (part * tokens + token) * (BLOCKS * MATRICES * BLOCK) + rank[None, :], acc, inside)
+
+
+@triton.jit(do_not_specialize=["tokens", "used_stride"], do_not_specialize_on_alignment=["used_ptr"])
+def _expand(
+    y_ptr: tl.tensor,
+    low_ptr: tl.tensor,
+    b_ptr: tl.tensor,
+    used_ptr: tl.tensor,
+    matrix_ptr: tl.tensor,
+    order_ptr: tl.tensor,
+    table_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    tokens: tl.tensor,
+    slot_stride: tl.tensor,
+    used_stride: tl.tensor,
+    OUTPUTS: tl.constexpr,
+    PARTS: tl.constexpr,
+    BLOCKS: tl.constexpr,
+    MATRICES: tl.constexpr,
+    GATED: tl.constexpr,
+    TILE: tl.constexpr,
+    BLOCK: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    let_next_start(OVERLAP)
+    first, table_ptr = tl.program_id(0) * COLUMNS, table_ptr + 3 * tl.program_id(1)
+    slot, blocks, count, token, inside = _tile(table_ptr, order_ptr, used_ptr, used_stride, tokens, TILE)
+    output, rank = first + tl.arange(0, COLUMNS), tl.arange(0, BLOCK)[None, :]
+    b_rows = b_ptr + slot * slot_stride + tl.minimum(output, OUTPUTS - 1)[:, None] * BLOCK
+    matrix = tl.load(matrix_ptr + output, output < OUTPUTS, other=0)[:, None]
+    b = tl.load(b_rows + rank, rank < blocks * BLOCK, other=0.0)
+
+    wait_for_inputs(OVERLAP)
+    if (blocks if GATED is None else count) > 0:
+        at, stored = token * OUTPUTS + output[None, :], inside & (output < OUTPUTS)[None, :]
+        y = tl.load(y_ptr + at, stored, other=0.0).to(tl.float32)
+        rows = tl.arange(0, PARTS)[:, None, None] * tokens + token[None, :, :]
+        low_rows = low_ptr + rows * (BLOCKS * MATRICES * BLOCK)
+        for block in range(blocks):
+            for own in tl.static_range(MATRICES):
+                piece = (block * MATRICES + own) * BLOCK + rank
+                low = tl.sum(tl.load(low_rows + piece[None, :, :], inside[None, :, :], other=0.0), 0)
+                mine = b if MATRICES == 1 else tl.where(matrix == own, b, tl.zeros_like(b))
+                y = tl.dot(low.to(b.dtype), tl.trans(mine), y, input_precision="ieee")
+            if BLOCKS > 1:
+                has_next = rank < (blocks - block - 1) * BLOCK
+                b = tl.load(b_rows + (block + 1) * OUTPUTS * BLOCK + rank, has_next, other=0.0)
+        if GATED is None:
+            tl.store(out_ptr + at, y, stored)
+        else:
+            half = first // 2 + tl.arange(0, COLUMNS // 2)[None, :]
+            gated = gate_pairs(tl.reshape(y, (TILE, COLUMNS // 2, 2)), GATED)
+            tl.store(out_ptr + token * (OUTPUTS // 2) + half, gated, inside & (half < OUTPUTS // 2))
