@@ -205,7 +205,8 @@ class Runner(BaseRunner):
     def _trial(self, tokens: int) -> Step:
         pages = list(range(-(-tokens // self.capacity.page_size)))
         admission = Admission(0, bytes(4 * tokens), tokens, 0, Sampling(repetition_penalty=1.1))
-        return Step([admission], [(0, 0, pages)], [0], [0], [tokens])
+        # A pipeline's first stage knows only the tokens that a step carries.
+        return Step([admission], [(0, 0, pages)], [0], [0], [tokens], admission.tokens)
 
 
 def _within(
