@@ -87,6 +87,7 @@ class _Lane:
             for target, source in zip(targets, sources, strict=True):
                 ctypes.memmove(target.data_ptr(), source.data_ptr(), source.numel())
             return
+        torch.cuda.set_device(self._stream.device)  # or leaving the stream would make a context on GPU 0
         ended = torch.cuda.Event(blocking=True)
         with self._queueing, torch.inference_mode(), torch.cuda.stream(self._stream):
             # One call, since each would have to win the GIL back from the step loop.

@@ -131,6 +131,8 @@ class Mooncake:
                 "tandem-serve[cpu] or tandem-serve[gpu], and the system packages libibverbs1 and libnuma1"
             ) from None
         protocol = "nvlink_intra" if self.transport == "ipc" else self.transport
+        if self._pages.is_cuda:
+            torch.cuda.set_device(self._pages.device)  # a new thread's is GPU 0
         with _without_false_alarms():
             self._engine = TransferEngine()
             failed = self._engine.initialize(self._host, "P2PHANDSHAKE", protocol, "")

@@ -56,6 +56,7 @@ class Slot:
             for target, source in pairs:  # on this thread alone: torch would start a thread pool for it
                 ctypes.memmove(target.data_ptr(), source.data_ptr(), source.numel())
             return
+        torch.cuda.set_device(self._stream.device)  # or leaving the stream would make a context on GPU 0
         with torch.inference_mode(), torch.cuda.stream(self._stream):
             for target, source in pairs:
                 target.copy_(source, non_blocking=True)

@@ -11,9 +11,9 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from tandem.config.errors import SetupError
-from tandem.weights.names import usual_name
 from tandem.weights.gguf.folder import LINK
 from tandem.weights.gguf.tensors import gguf_tensors
+from tandem.weights.names import usual_name
 from tandem.weights.source import read_json
 
 READERS = 8
@@ -138,6 +138,7 @@ class _PinnedCopier(threading.local):
     """Each thread moves its pieces through a pinned buffer and a stream of its own."""
 
     def __init__(self, device: torch.device) -> None:
+        torch.cuda.set_device(device)  # or leaving the stream would give this process a context on GPU 0
         self._stream = torch.cuda.Stream(device)
         self._buffer = torch.empty(PIECE_BYTES, dtype=torch.uint8, pin_memory=True)
 
@@ -146,7 +147,7 @@ class _PinnedCopier(threading.local):
             self._buffer = torch.empty(source.nbytes, dtype=torch.uint8, pin_memory=True)
         pinned = self._buffer[: source.nbytes]
         # Through numpy, because torch would start a team of threads in each of ours.
-        pinned.numpy()[:] = source.reshape(-1).view(torch.uint8).numpy()
+        pinned.numpy()[:] = source.contiguous().view(-1).view(torch.uint8).numpy()
         with torch.cuda.stream(self._stream):
             target.copy_(pinned.view(source.dtype).view(source.shape), non_blocking=True)
         self._stream.synchronize()
