@@ -25,6 +25,8 @@ def join(crew: Crew, host: str, cuda: bool, settings: EngineSettings) -> Ranks:
             os.environ.setdefault(f"{library}_SOCKET_IFNAME", "lo")
     if cuda:
         _take_gpu(crew.rank, here, settings)
+        # One rank may replay a graph while another runs op by op, and NCCL wants all or none to register.
+        os.environ.setdefault("NCCL_GRAPH_REGISTER", "0")
     else:
         torch.set_num_threads(max(1, torch.get_num_threads() // here))
     store = dist.TCPStore(

@@ -81,6 +81,17 @@ class WholePages:
     def numel(self) -> int:
         return self.shape.numel()
 
+    def warm_up(self) -> None:
+        """Zero the first page, and read it back. No step may be running.
+
+        NCCL connects ranks, and CUDA loads kernels, at first use. Both may wait for the device, which during
+        a step may be waiting for another rank.
+        """
+        page = torch.zeros(self.shape[1], dtype=torch.uint8)
+        for count in (1, 2):  # stacking one page and stacking several take different kernels
+            self.write([0] * count, [page] * count)
+            self.read([0] * count, [page] * count)
+
     def read(self, pages: Sequence[int], targets: Sequence[Tensor]) -> None:
         """Copy pages into uint8 tensors [page_bytes] on the host or the device, and wait."""
         own, pieces = self._own, self._pieces

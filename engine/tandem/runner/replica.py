@@ -33,9 +33,9 @@ def lead(
     scoring = Scoring(model, ranks.tensor, beside)
     leader = Leader(capacity, residence, LeadingPlanner(planner, earlier, beside, leaders), pipeline(scoring))
     if followers:
-        leader.pages = WholePages(
-            OwnPieces(residence.pool, ranks.pages), residence.page_shape, pieces, followers
-        )
+        pages = WholePages(OwnPieces(residence.pool, ranks.pages), residence.page_shape, pieces, followers)
+        pages.warm_up()
+        leader.pages = pages
     return leader
 
 
