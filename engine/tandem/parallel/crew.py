@@ -162,8 +162,9 @@ class Crew:
             except FrameError as error:
                 cause = f"{error}: every node needs the same --leader and worker key"
                 self._end_here(End(SETUP_EXIT_CODE, cause))
-        link = self.links[rank] = Link(rank, connection)
+        link = Link(rank, connection)
         link.send(hello)
+        self.links[rank] = link  # only now, or a beat could go first
         threading.Thread(target=self._read, args=(link, connection.messages(ToRank)), daemon=True).start()
 
     def _accept(self, connection: Connection) -> None:
