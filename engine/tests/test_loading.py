@@ -10,12 +10,13 @@ from safetensors.torch import load_file, save_file
 
 from tandem.bench import one_batch
 from tandem.bench.accuracy import compare
+from tandem.bench.limits import Ceilings, step_limit
 from tandem.config.engine import EngineSettings
 from tandem.config.errors import SetupError
 from tandem.layers.linear import Linear
 from tandem.models import llama
 from tandem.runner import memory, warmup_command
-from tandem.runner.load import load_runner
+from tandem.runner.load import load_model, load_runner
 from tandem.worker.engine import Engine
 from tandem_kernels.attention import Softmax
 from tandem_kernels.matmul import Method, Product
@@ -179,6 +180,14 @@ def test_one_batch_times_each_size_beside_its_limit_and_writes_both_profiles(tmp
     ]
     with pytest.raises(SetupError, match="--batch 9 does not fit"):
         one_batch.main([str(tiny_model()), "--batch", "9", "--kv-tokens", "1024"])
+
+
+def test_one_batch_gives_a_quantised_model_a_lower_limit_by_memory():
+    def seconds(**settings):
+        parts = load_model(str(tiny_model()), EngineSettings(**settings), lambda _: None).parts
+        return step_limit(parts, Ceilings(bytes_a_second=1, flops=1e12), 1, 5, 1).seconds
+
+    assert 0 < seconds(quantization="fp8") < seconds()
 
 
 def test_the_check_passes_and_catches_a_window_that_is_one_too_long(monkeypatch):

@@ -46,9 +46,10 @@ def measure_ceilings(device: torch.device, dtype: torch.dtype) -> Ceilings:
 
 def step_limit(parts: Parts, ceilings: Ceilings, batch: int, start: int, count: int) -> Limit:
     """For `batch` requests that each compute `count` tokens from position `start`, and sample one."""
-    *layers, head = (linear.product.weight for linear in parts.linears)
-    moved = sum(weight.nbytes for weight in (*layers, head))
-    flops = 2.0 * batch * (count * sum(weight.numel() for weight in layers) + head.numel())
+    moved = sum(linear.weight_bytes for linear in parts.linears)
+    flops = 0.0
+    for linear in parts.linears:
+        flops += 2 * batch * (1 if linear is parts.head else count) * math.prod(linear.product.weight.shape)
     for mixture in parts.mixtures:
         rule, shares, routed = mixture.router.rule, mixture.shares, mixture.layout.experts
         touched = routed * (1 - (1 - rule.chosen / routed) ** (batch * count))  # under even routing
