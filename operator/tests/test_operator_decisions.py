@@ -297,6 +297,39 @@ def test_a_revision_that_fails_in_an_old_workers_place_is_rolled_back(pod_status
     assert len(names(due(mended, *SERVING, former=former, age=age), "create")) == 2
 
 
+def placed(pod, at="2030-01-01T00:00:20Z"):
+    scheduled = {"type": "PodScheduled", "status": "True", "lastTransitionTime": at}
+    return pod | {"spec": pod["spec"] | {"nodeName": "a"}, "status": {"conditions": [scheduled]}}
+
+
+def test_a_worker_that_waits_for_its_turn_while_another_starts_slowly_has_not_failed():
+    first, second = waiting()
+    former = room_made(NEXT, *SERVING)
+    slow = status(NEXT, *SERVING[:-1], placed(first), second, former=former, age=600)
+    assert "rolledBack" not in slow["rollout"]
+    late = status(NEXT, *SERVING[:-1], placed(first, "2030-01-01T00:50:00Z"), former=former, age=3600)
+    assert "rolledBack" not in late["rollout"]
+
+
+def test_after_a_slow_start_in_one_pool_the_next_pool_gives_way():
+    new = spec_of(prefill={}, decode={}, engine={"maxRunning": 7})
+    kept = pool(SPLIT, "prefill"), pool(SPLIT, "decode"), *routers(SPLIT), worker(SPLIT, "decode-0")
+    former = status(new, *kept, former=status(SPLIT, *kept, worker(SPLIT, "prefill-0")))
+    former["rollout"]["roomMadeAt"] = "2030-01-01T00:00:10Z"
+    ready = {"conditions": [READY["conditions"][0] | {"lastTransitionTime": "2030-01-01T00:09:00Z"}]}
+    objects = *kept, worker(new, "prefill-1", ready), worker(new, "decode-1", unschedulable())
+    assert names(due(new, *objects, former=former, age=600), "delete") == {"chat-decode-0"}
+
+
+def test_a_pod_that_never_ends_as_on_a_lost_node_holds_only_its_name():
+    spec, stuck = spec_of(gpuBudget=1), worker(OLD)
+    stuck["metadata"]["deletionTimestamp"] = START.isoformat()
+    assert not names(due(spec, pool(spec), stuck, age=60), "create")
+    assert names(due(spec, pool(spec), stuck, age=3600), "create") == {"chat-mixed-1"}
+    replaced = status(spec, pool(spec), *routers(spec), stuck, worker(spec, "mixed-1"), age=3600)
+    assert true_conditions(replaced) == {"Ready"}
+
+
 def test_a_rollout_stays_within_the_gpu_budget():
     def found(budget):
         writes = due(NEXT.model_copy(update={"gpu_budget": budget}), *SERVING, former=PROVEN)

@@ -139,6 +139,15 @@ def test_a_pools_groups_get_their_nodes_one_after_another_and_within_the_gpu_bud
     assert (limits.gpus, limits.most) == (16, 2)
 
 
+def test_in_a_rollout_the_groups_of_two_pools_do_not_wait_for_the_same_nodes():
+    old = spec_of(prefill={}, decode={}, engine=WIDE)
+    new = spec_of(prefill={}, decode={}, engine=WIDE | {"maxRunning": 7})
+    pools = pool(old, "prefill"), pool(old, "decode")
+    assert len(names(due(new, *pools), "create")) == 4
+    found = due(new, *pools, *group(old, "prefill-0"), *group(old, "decode-0"))
+    assert names(found, "create") == {"chat-prefill-1", "chat-prefill-1-1"}
+
+
 def test_the_disruption_budget_counts_every_pod_of_the_groups():
     def budget(**fields):
         return due(spec_of(**fields))["apply", "PodDisruptionBudget", "chat-workers"]["spec"]

@@ -122,9 +122,15 @@ def _worker_changes(
             state = "starting"  # while a router of an older model takes requests, it replaces nobody
         role, cost = cast(Role, label(pod, ROLE)), drain_cost.get(pod["metadata"]["name"], 0.0)
         workers.append(Worker(worker_id, role, state, label(pod, REVISION), created(pod).timestamp(), cost))
+    for pod in observed.lost_workers():
+        workers.append(
+            Worker(pod["metadata"]["name"].removeprefix(prefix), cast(Role, label(pod, ROLE)), "stopping")
+        )
 
     budget, held, over_budget = target.spec.gpu_budget, sum(map(gpus_of, pods.values())), set()
     # Groups that wait for nodes side by side could each get some, and none all. So a pool's go one by one.
+    # In a rollout all do, or the nodes that one old group frees might be split between two pools.
+    rolling = not all(map(target.has, pods.values()))
     placing = {w.role for w in workers if w.state == "pending" and target.has(pods[w.id])}
     for action in plan(target.pools, workers):
         if not isinstance(action, Start):
@@ -132,7 +138,7 @@ def _worker_changes(
         # A pod names its pool's uid. A pool that is only now being made brings us back here with its event.
         elif (pool := pools.get(action.role)) and not is_deleting(pool):
             template = target.templates[action.role]
-            if action.role in placing and size_of(template) > 1:
+            if size_of(template) > 1 and (action.role in placing or (placing and rolling)):
                 continue
             if budget is not None and held + gpus_of(template) > budget:
                 over_budget.add(action.role)

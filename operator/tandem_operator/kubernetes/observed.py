@@ -6,7 +6,7 @@ from functools import cached_property
 
 from tandem.config.engine import Role
 from tandem.config.service import ROLES
-from tandem_operator.kubernetes.groups import workers_of
+from tandem_operator.kubernetes.groups import pods_of, workers_of
 from tandem_operator.kubernetes.objects import (
     COMPONENT,
     MODEL,
@@ -21,6 +21,8 @@ from tandem_operator.plan import WorkerState
 
 # A node can reject a pod at once. Letting a young failed pod be keeps that from becoming a tight loop.
 RETRY_FAILED_POD_AFTER = timedelta(seconds=30)
+# A pod on a node that is gone is deleted for ever. So long after its grace period, nothing waits for it.
+LOST_AFTER = timedelta(minutes=5)
 
 
 @dataclass(frozen=True)
@@ -44,11 +46,22 @@ class Observed:
         return {pool["spec"]["role"]: pool for pool in self.of_kind("WorkerPool")}
 
     def routers(self) -> list[Object]:
-        return [pod for pod in self.of_kind("Pod") if label(pod, COMPONENT) == "router"]
+        routers = (pod for pod in self.of_kind("Pod") if label(pod, COMPONENT) == "router")
+        return [pod for pod in routers if not self._is_lost(pod)]
 
     def workers(self, role: Role | None = None) -> list[Object]:
         """One object for each, however many pods it has: see `groups`."""
-        return [worker for worker in self._workers if role in (None, label(worker, ROLE))]
+        return [
+            each for each in self._workers if role in (None, label(each, ROLE)) and not self._is_lost(each)
+        ]
+
+    def lost_workers(self) -> list[Object]:
+        """Those that `workers` leaves out. They hold only their names."""
+        return list(filter(self._is_lost, self._workers))
+
+    def _is_lost(self, worker: Object) -> bool:
+        ends = (pod["metadata"].get("deletionTimestamp") for pod in pods_of(worker))
+        return all(end and self.now - datetime.fromisoformat(end) > LOST_AFTER for end in ends)
 
     @cached_property
     def _workers(self) -> list[Object]:

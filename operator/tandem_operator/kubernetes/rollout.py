@@ -88,12 +88,9 @@ def target_of(spec: ServiceSpec, observed: Observed, images: Images) -> Target:
     if made and any(map(is_deleting, observed.workers())) and observed.now - made > ROOM_DEADLINE / 3:
         asked = asked.noting(room_made_at=timestamp(observed.now))  # a long drain is not the new pod's fault
     if good and sum(good.has(pod) and is_ready(pod) for pod in observed.workers()) < good.workers:
-        for pod in observed.workers():
-            if (
-                asked.has(pod)
-                and label(pod, ROLE) in unproven
-                and (why := _failure(pod, asked, observed.now))
-            ):
+        stalled = _is_stalled(asked, observed)
+        for pod in filter(asked.has, observed.workers()):
+            if label(pod, ROLE) in unproven and (why := _failure(pod, stalled, observed.now)):
                 return good.noting(rolled_back=why, room_made_at=None)
     return asked
 
@@ -150,16 +147,32 @@ def _last_good(asked: Target, observed: Observed) -> Target | None:
     return target if target.revisions != asked.revisions else None
 
 
-def _failure(pod: Object, target: Target, now: datetime) -> str | None:
+def _is_stalled(target: Target, observed: Observed) -> bool:
+    """Room was made in vain. While one new worker uses it, the others only wait for their turn."""
+    made = _room_made_at(target)
+    if not made or observed.now - made <= ROOM_DEADLINE:
+        return False
+    starting = any(
+        target.has(pod) and state_of(pod, observed.now) == "starting" for pod in observed.workers()
+    )
+    return not (starting or giving_way(target, observed, (), {}))
+
+
+def _failure(pod: Object, stalled: bool, now: datetime) -> str | None:
     if is_outdated(pod):  # a new worker of the last good revision would be so too
         return None
     problem = None if is_deleting(pod) else pod_problem(pod)
     if problem and problem.reason == "Unschedulable":
-        made = _room_made_at(target)
-        return problem.message if made and now - made > ROOM_DEADLINE else None
-    if not problem and now - created(pod) > START_DEADLINE:
+        return problem.message if stalled else None
+    if not problem and now - _placed_at(pod) > START_DEADLINE:
         return f"{label(pod, ROLE)} worker was not ready after {START_DEADLINE.seconds // 60} minutes"
     return problem.message if problem else None
+
+
+def _placed_at(worker: Object) -> datetime:
+    """The time that it waited for its turn is no part of its start."""
+    times = (condition(pod, "PodScheduled").get("lastTransitionTime") for pod in pods_of(worker))
+    return max((datetime.fromisoformat(time) for time in times if time), default=created(worker))
 
 
 def _lacks_room(worker: Object, now: datetime) -> bool:
