@@ -199,6 +199,30 @@ spec:
                 - fieldPath: .kvTokens
                   message: kvTokens must be at least maxModelLen
                   rule: '!has(self.kvTokens) || !has(self.maxModelLen) || self.kvTokens >= self.maxModelLen'
+              adapters:
+                description: LoRA adapters, which need `engine.loraSlots`. Changing them restarts nothing.
+                items:
+                  description: A LoRA adapter of the model.
+                  properties:
+                    name:
+                      description: What requests give as `model`.
+                      maxLength: 200
+                      pattern: ^[!-~]+$
+                      type: string
+                    path:
+                      description: A folder from PEFT, as every worker sees it.
+                      maxLength: 1024
+                      pattern: ^/[ -~]*$
+                      type: string
+                  required:
+                  - name
+                  - path
+                  type: object
+                maxItems: 1024
+                type: array
+                x-kubernetes-list-map-keys:
+                - name
+                x-kubernetes-list-type: map
               router:
                 description: The routers, which speak the OpenAI API.
                 properties:

@@ -1,8 +1,10 @@
 """Adapters behind a real router, on real workers, and across the ranks of one."""
 
+import asyncio
 import shutil
 import signal
 
+import aiohttp
 import pytest
 from transformers import AutoTokenizer
 
@@ -14,6 +16,7 @@ from rig import Listener, run_rig
 from service import wait_until
 from tandem.protocol.adapters import Adapter
 from tandem.protocol.commands import call
+from tandem_operator.kubernetes import adapters, ranks
 from tiny_models import reference_tokens, tiny_model
 
 PROMPT, NEW = prompt_of(40, vocab=500), 12
@@ -99,6 +102,30 @@ def test_a_refused_adapter_leaves_the_old_one_serving(rig, tuned, tmp_path):
         assert load(rig, name, tuned["all"].path).status_code == 400
     assert listed(rig) == ["tiny", "first"]
     assert rig.complete(**body("first"))[0] == text_of(tuned["uneven"].merged)
+
+
+def test_the_operator_keeps_a_specs_adapters_and_leaves_others_alone(rig, tuned, monkeypatch):
+    async def one_round(wanted):
+        found = []
+        async with aiohttp.ClientSession() as session:
+            for worker in rig.workers:
+                monkeypatch.setattr(ranks, "PORT", worker.port)
+                found += await ranks.find(session, {"status": {"podIP": "127.0.0.1"}, "metadata": {}}, "")
+        return await adapters.hold(wanted, found, "")
+
+    def served_from():
+        return {one["name"]: one["path"] for one in rig.router.http.get("/admin/adapters").json()}
+
+    for kind in ("all", "some"):
+        path = str(tuned[kind].path)
+        trouble = asyncio.run(one_round({"bad": "/nowhere", "spec": path}))
+        assert trouble.startswith("adapter bad: '/nowhere' is not") and "adapter spec" not in trouble
+        wait_until(lambda path=path: served_from().get("spec") == path)
+        assert rig.complete(**body("spec"))[0] == text_of(tuned[kind].merged)
+    names = status_of(rig.workers[0].port)["adapters"]
+    assert not asyncio.run(one_round({"spec": path})) and status_of(rig.workers[0].port)["adapters"] == names
+    assert not asyncio.run(one_round({}))
+    wait_until(lambda: listed(rig) == ["tiny", "first"])
 
 
 def test_a_stream_outlives_its_adapter_and_its_worker_and_a_new_worker_catches_up(rig, tuned, tmp_path):

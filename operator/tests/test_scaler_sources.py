@@ -216,3 +216,20 @@ def test_a_worker_is_marked_by_its_own_weights_and_the_routers_word(server, driv
     driver, found = drive(cache, None), []
     wait_until(lambda: found.append(driver.take(key).weights) or found[-1])
     assert found[-1] == {"Pod/chat-mixed-0": mark}
+
+
+def test_adapters_restart_no_pod_and_one_that_cannot_be_loaded_is_an_event(server, drive, monkeypatch):
+    fields = {"engine": {"loraSlots": 2}, "adapters": [{"name": "sql", "path": "/mnt/model/sql"}]}
+    with_one, without = spec_of(**fields), spec_of(engine=fields["engine"])
+    assert (worker(with_one), routers(with_one)) == (worker(without), routers(without))
+    with pytest.raises(ValueError, match="loraSlots"):
+        spec_of(adapters=fields["adapters"])
+
+    cache, events = Cache(), []
+    key = add_service(cache, "ai", 1, "127.0.0.1", **fields)
+    monkeypatch.setattr(ranks, "url_of", lambda pod: server.url)
+    monkeypatch.setattr(ranks, "PORT", server.server_port)  # which takes no command
+    server.answers["/status"] = status_of(capacity={"adapter_slots": 2})
+    driver = drive(cache, None)
+    wait_until(lambda: events.extend(driver.take(key).events) or "AdapterRefused" in str(events))
+    assert "adapter sql: " in str(events)

@@ -203,11 +203,26 @@ class ModelCache(Settings):
     claim_name: Name = Field(description="A PersistentVolumeClaim that all the service's pods can write to.")
 
 
+class AdapterSpec(Settings):
+    """A LoRA adapter of the model."""
+
+    name: str = Field(max_length=200, pattern=r"^[!-~]+$", description="What requests give as `model`.")
+    path: str = Field(
+        max_length=1024, pattern=r"^/[ -~]*$", description="A folder from PEFT, as every worker sees it."
+    )
+
+
 class ServiceSpec(Settings):
     """One model behind one OpenAI endpoint."""
 
     model: Model = Field(description="A hub id, `pvc://claim/path`, or a folder that the pods can see.")
     engine: Engine = Field(EngineSettings(), description="Settings of every worker.")
+    adapters: list[AdapterSpec] = Field(
+        [],
+        max_length=1024,
+        description="LoRA adapters, which need `engine.loraSlots`. Changing them restarts nothing.",
+        json_schema_extra={"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["name"]},
+    )
     router: RouterSpec = Field(RouterSpec(), description="The routers, which speak the OpenAI API.")
     prefill: PoolSpec | None = Field(None, description="Workers that compute prompts.")
     decode: PoolSpec | None = Field(None, description="Workers that fetch a prompt's pages and generate.")
@@ -248,6 +263,15 @@ class ServiceSpec(Settings):
                     raise ValueError(f"tp, pp and dp need {nodes} nodes, and a worker may have {MOST_NODES}")
             except (ValueError, SetupError) as error:
                 raise ValueError(f"with {role}.engine laid over engine, {error}") from None
+        return self
+
+    @model_validator(mode="after")
+    def _check_adapters(self) -> Self:
+        names = [self.router.served_model_name or self.model, *(adapter.name for adapter in self.adapters)]
+        if len(set(names)) < len(names):
+            raise ValueError(f"two adapters, or one and the model, are named {max(names, key=names.count)}")
+        if self.adapters and not all(self.engine_of(role).lora_slots for role in self.pools()):
+            raise ValueError("adapters need engine.loraSlots: how many a worker's device holds at once")
         return self
 
     @model_validator(mode="after")

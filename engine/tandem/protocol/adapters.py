@@ -23,6 +23,7 @@ class Named(Struct, frozen=True, array_like=True):
 
     since: int  # nanoseconds
     adapter: Adapter | None  # None once it is unloaded
+    declared: bool = False  # by an InferenceService, whose operator unloads it when it no longer is
 
 
 class Names(Struct, forbid_unknown_fields=True):

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import aiohttp
 import msgspec
 
+from tandem.protocol.adapters import Named
 from tandem.protocol.commands import call
 from tandem.protocol.framing import FrameError, authorization
 from tandem_operator.autoscaler import Sample
@@ -20,6 +21,7 @@ from tandem_operator.kubernetes.pods import PORT
 
 class _Capacity(msgspec.Struct):
     updated_at: int = 0
+    adapter_slots: int = 0
 
 
 class _Status(msgspec.Struct):
@@ -28,6 +30,7 @@ class _Status(msgspec.Struct):
     role: str
     capacity: _Capacity | None = None
     ranks: list[str] = []
+    adapters: dict[str, Named] = {}
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,7 @@ class Rank:
     url: str
     role: str
     updated: bool  # its weights are not those that it started with
+    adapters: dict[str, Named] | None = None  # None if it takes none
 
 
 def address_of(pod: Object) -> str:
@@ -57,7 +61,8 @@ async def find(session: aiohttp.ClientSession, worker: Object, key: str) -> list
         except msgspec.DecodeError as error:
             raise samples.Unreadable(str(error)) from None
         updated = bool(status.capacity and status.capacity.updated_at)
-        return Rank(host, port, url, status.role, updated), status.ranks
+        adapters = status.adapters if status.capacity and status.capacity.adapter_slots else None
+        return Rank(host, port, url, status.role, updated, adapters), status.ranks
 
     first, listed = await ask(address_of(worker), PORT, url_of(worker))
     own, others = set(map(address_of, pods_of(worker))), []

@@ -132,7 +132,8 @@ def _snapshot(spec: ServiceSpec, images: Images) -> str:
 
 def _last_good(asked: Target, observed: Observed) -> Target | None:
     """None if its workers are those that are asked for, or if it no longer goes with the rest of the spec."""
-    given = asked.spec.model_dump(by_alias=True, exclude_unset=True)
+    # Adapters are in no pod's template, and the last good workers may have had no slots for them.
+    given = asked.spec.model_dump(by_alias=True, exclude_unset=True, exclude={"adapters"})
     try:
         good = json.loads(asked.rollout.last_good or "")
         fields = {name: value for name, value in given.items() if name not in _WORKER_FIELDS} | good["spec"]

@@ -1,4 +1,4 @@
-"""Runs the autoscaler for every service, and keeps each worker in the role that its pod's label names.
+"""Runs the autoscaler for every service, and keeps each worker's role and adapters as the cluster has them.
 
 It writes nothing to the cluster: it leaves advice, and wakes the reconcile. Each service has a task of its
 own, so pods that hang delay no other. Sizes, roles and start times all come from the cluster. What is only
@@ -19,7 +19,7 @@ from pydantic import ValidationError
 from tandem.config.service import ServiceSpec
 from tandem_operator.autoscaler import INTERVAL_SECONDS, Goal, Memory, Pod, PoolName, Sample, decide, goal_of
 from tandem_operator.autoscaler.readings import OUTDATED, level_of
-from tandem_operator.kubernetes import ranks, samples
+from tandem_operator.kubernetes import adapters, ranks, samples
 from tandem_operator.kubernetes.cache import Cache
 from tandem_operator.kubernetes.groups import is_outdated, pods_of
 from tandem_operator.kubernetes.keys import Keys
@@ -61,6 +61,7 @@ class Findings:
 class _State:
     uid: str
     task: asyncio.Task[None] | None = None
+    loading: asyncio.Task[None] | None = None  # of adapters, which may take many rounds
     memory: Memory = field(default_factory=Memory)
     revisions: dict[str, str] = field(default_factory=dict)  # of the workers that `memory` was learned from
     ranks: dict[str, list[Rank]] = field(default_factory=dict)  # by worker, as this round found them
@@ -114,7 +115,11 @@ class Scaler:
         key = key_of(observed.service)
         try:
             spec = ServiceSpec.model_validate(observed.service["spec"])
+            # A look from before the last loading ended would have it done again.
+            may_load = state.loading is None or state.loading.done()
             await self._hold_roles(state, observed)
+            if may_load:
+                state.loading = asyncio.create_task(self._hold_adapters(state, key, spec))
             await self._decide(state, observed, target_of(spec, observed, self._images))
         except ValidationError:  # the reconcile reports it
             pass
@@ -215,6 +220,11 @@ class Scaler:
         running = [each for each in observed.workers() if is_ready(each) or is_outdated(each)]
         troubles = await asyncio.gather(*(hold(each) for each in running if ranks.address_of(each)))
         self._note(state, "WorkerUnreachable", max(troubles, default=""))
+
+    async def _hold_adapters(self, state: _State, key: Key, spec: ServiceSpec) -> None:
+        wanted = {adapter.name: adapter.path for adapter in spec.adapters}
+        found = [rank for own in state.ranks.values() for rank in own]
+        self._note(state, "AdapterRefused", await adapters.hold(wanted, found, self._keys.of(key)))
 
     async def _tell(self, state: _State, key: Key, worker: Object, role: str) -> str:
         """Gives a worker a role. Returns what went wrong, if anything."""

@@ -79,7 +79,7 @@ def spec_from(args: argparse.Namespace) -> ServiceSpec:
 
 
 def _adapters(args: argparse.Namespace, spec: ServiceSpec) -> dict[str, str]:
-    paths = adapters_from(args)
+    paths = {adapter.name: adapter.path for adapter in spec.adapters} | adapters_from(args)
     for name, path in paths.items():
         if name == (spec.router.served_model_name or spec.model):
             raise SetupError(f"--lora {name}: that is the name of the base model")
