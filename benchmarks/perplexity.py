@@ -25,7 +25,7 @@ from tandem.api.tokenizer import Tokenizer
 from tandem.config.engine import EngineSettings
 from tandem.layers.formats import packing
 from tandem.protocol.options import Options, read_logprobs
-from tandem.runner.load import load_runner
+from tandem.runner.build import load_runner
 from tandem.weights.source import model_folder
 from tandem.worker.engine import Engine
 

@@ -15,7 +15,8 @@ from tandem.protocol.messages import Sampling, Submit
 from tandem.protocol.options import Options, read_logprobs
 from tandem.protocol.status import Load
 from tandem.router.results import Results
-from tandem.runner.load import load_model, make_runner
+from tandem.runner.build import make_runner
+from tandem.runner.load import load_model
 from tandem.scheduler.request import Client
 from tiny_models import reference_model, reference_tokens
 

@@ -22,7 +22,7 @@ forks.set_forkserver_preload(
         "openai",
         "pytest",
         "torch._dynamo",
-        "tandem.runner.load",
+        "tandem.runner.build",
         "tandem.tiers.setup",
         "tandem.worker.command",
         "tandem.worker.worker",

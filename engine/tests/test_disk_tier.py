@@ -11,7 +11,7 @@ import torch
 
 from fake_runner import prompt_of
 from tandem.config.engine import EngineSettings
-from tandem.runner.load import load_runner
+from tandem.runner.build import load_runner
 from tandem.tiers import page_file
 from tandem.tiers.disk import BLOCK_BYTES, DiskTier
 from tandem.tiers.setup import open_tiers

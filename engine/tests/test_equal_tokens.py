@@ -8,7 +8,8 @@ import torch
 from fake_runner import prompt_of
 from tandem.config.engine import EngineSettings
 from tandem.protocol.messages import Sampling
-from tandem.runner.load import load_model, make_runner
+from tandem.runner.build import make_runner
+from tandem.runner.load import load_model
 from tandem.worker.engine import Engine
 from tiny_models import FAMILIES, SMOL, reference_tokens, tiny_model
 from worker_link import Split, running

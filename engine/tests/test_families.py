@@ -5,7 +5,7 @@ from transformers import AutoTokenizer
 
 from tandem.bench.accuracy import compare
 from tandem.config.engine import EngineSettings
-from tandem.runner.load import load_runner
+from tandem.runner.build import load_runner
 from tandem.weights.source import model_folder
 from test_gpu_engine import random_prompts
 from tiny_models import MIXTURES, RELATIVES, tiny_model

@@ -9,7 +9,7 @@ from tandem.bench.accuracy import compare
 from tandem.config.engine import EngineSettings
 from tandem.layers.backends.flashinfer import FlashInferBackend
 from tandem.protocol.messages import Sampling
-from tandem.runner.load import load_runner
+from tandem.runner.build import load_runner
 from tandem.worker.engine import Engine
 from tiny_models import FAMILIES, SHAPES, reference_tokens, save_model, tiny_model
 

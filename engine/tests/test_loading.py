@@ -16,7 +16,8 @@ from tandem.config.errors import SetupError
 from tandem.layers.linear import Linear
 from tandem.models import llama
 from tandem.runner import memory, warmup_command
-from tandem.runner.load import load_model, load_runner
+from tandem.runner.build import load_runner
+from tandem.runner.load import load_model
 from tandem.worker.engine import Engine
 from tandem_kernels.attention import Softmax
 from tandem_kernels.matmul import Method, Product

@@ -12,7 +12,7 @@ from tandem.bench.accuracy import compare
 from tandem.config.engine import EngineSettings
 from tandem.config.errors import SetupError
 from tandem.layers.backends.latent import LatentBackend
-from tandem.runner.load import load_runner
+from tandem.runner.build import load_runner
 from tandem.worker.engine import Engine
 from test_gpu_engine import random_prompts
 from tiny_models import SHAPES, reference_tokens, save_model, tiny_model

@@ -21,7 +21,8 @@ from tandem.layers.parts import Parts
 from tandem.models.registry import read_config
 from tandem.parallel.ranks import make_ranks
 from tandem.runner import tuning
-from tandem.runner.load import load_model, load_runner
+from tandem.runner.build import load_runner
+from tandem.runner.load import load_model
 from tandem.runner.residence import open_checkpoint
 from tandem.runner.updates import Update
 from tandem_kernels.quantized.packed import dequantize

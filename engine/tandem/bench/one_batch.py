@@ -23,7 +23,8 @@ from tandem.config.errors import SetupError
 from tandem.config.flags import add_flags, from_flags
 from tandem.layers.parts import Parts
 from tandem.protocol.messages import Submit
-from tandem.runner.load import load_model, make_runner
+from tandem.runner.build import make_runner
+from tandem.runner.load import load_model
 from tandem.runner.profile import trace_to
 from tandem.runner.runner import Runner
 from tandem.scheduler.request import Client

@@ -1,66 +1,36 @@
-"""From a model's name and settings to a runner that is ready for its first step."""
+"""From a model's name and settings to its weights on the device. What cannot work is refused before them."""
 
 import logging
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor, wait
-from functools import partial
-from typing import Any, NamedTuple, cast
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 import triton
 from llguidance import LLTokenizer
-from msgspec.structs import replace
 
 from tandem.config.engine import EngineSettings
 from tandem.config.errors import SetupError
 from tandem.config.sharding import Sharding
-from tandem.layers.backends.choose import choose_backend
 from tandem.layers.formats import choose_format
 from tandem.layers.parts import Parts
 from tandem.layers.rotary import context_limit, stretch
 from tandem.models.base import Model
-from tandem.models.bert import Bert
-from tandem.models.pooled import Pooled, PooledMaker, Pooler
+from tandem.models.pooled import Pooled, PooledMaker
 from tandem.models.registry import Make, read_config
-from tandem.models.vision.clip import Clip
-from tandem.models.vision.seeing import Seeing
-from tandem.parallel.crew import Crew
-from tandem.parallel.experts.setup import start_experts
-from tandem.parallel.join import join
 from tandem.parallel.ranks import Ranks
-from tandem.protocol.options import Abilities
-from tandem.protocol.status import Capacity
-from tandem.runner import memory, tuning
-from tandem.runner.adapters import AdapterBackend, AdapterStore, check_adaptable, plan_words
+from tandem.runner import memory
+from tandem.runner.adapters import check_adaptable
 from tandem.runner.cuts import measure_rank
-from tandem.runner.forward import Forward, sizes_up_to
 from tandem.runner.kernel_cache import use_kernel_cache
-from tandem.runner.media import MediaBackend, media_bytes, spare_tokens
-from tandem.runner.pooling import PoolingRunner, clip_trunk, decoder_trunk, encoder_trunk
-from tandem.runner.replica import follow, lead
-from tandem.runner.residence import Origin, Residence, open_checkpoint
-from tandem.runner.runner import BaseRunner, Planner, Runner
-from tandem.runner.stages.base import Stage
-from tandem.runner.stages.bias import LogitBias, MinTokens
-from tandem.runner.stages.grammar import Grammars
-from tandem.runner.stages.grammar_compiler import Compiler, load_vocabulary
-from tandem.runner.stages.hidden import HiddenStates
-from tandem.runner.stages.logprobs import SLICE_BYTES_PER_LOGIT, SLICE_ROWS, Logprobs, PromptLogprobs
-from tandem.runner.stages.pipeline import Pipeline
-from tandem.runner.stages.processors import Processors
-from tandem.runner.state import DeviceState
+from tandem.runner.residence import Origin, open_checkpoint
+from tandem.runner.stages.grammar_compiler import load_vocabulary
 from tandem.weights.checkpoint import has_own_head
 from tandem.weights.source import model_folder
 from tandem_kernels.suite import TORCH, TRITON, Suite
 
 log = logging.getLogger(__name__)
 Progress = Callable[[str], None]
-MakePipeline = Callable[[Model], Pipeline]
-PAGE_SIZE = {"cuda": 64, "cpu": 16}
-TILE_TOKENS = {"cuda": 256, "cpu": 1}
-STEP_TOKENS = {"cuda": 8192, "cpu": 512}
-TUNED_FROM_BYTES = 1 << 29  # a smaller model's steps are mostly launches, whatever the kernels
 
 
 class Loaded(NamedTuple):
@@ -70,35 +40,6 @@ class Loaded(NamedTuple):
     origin: Origin
     vocabulary: "Future[LLTokenizer] | None"  # for grammars, if the rank samples
     whole: Parts  # the measures of the model on one rank
-
-
-class Layout(NamedTuple):
-    """What a rank has on its device."""
-
-    planner: Planner
-    residence: Residence
-    capacity: Capacity
-
-
-def load_runner(model: str, settings: EngineSettings, progress: Progress) -> BaseRunner:
-    """Call it on the thread that will launch the steps."""
-    return make_runner(load_model(model, settings, progress), settings, progress)
-
-
-def load_rank(model: str, settings: EngineSettings, progress: Progress, crew: Crew, host: str) -> BaseRunner:
-    """The same for each rank of a worker, with rank 0 at `host`. For a follower it never returns."""
-    ranks = join(crew, host, settings.device != "cpu" and torch.cuda.is_available(), settings)
-    loaded = load_model(model, settings, progress, ranks)
-    if not crew.sharding.splits_model:
-        return make_runner(loaded, settings, progress)
-    decoder = cast(Model, loaded.model)
-    planner, residence, capacity = _lay_out(loaded, decoder, settings, progress)
-    if residence.adapters:
-        residence.adapters.join(crew, ranks)
-    if not ranks.leads:
-        crew.ready = True
-        follow(crew, decoder, capacity.step_tokens, residence, planner, progress)
-    return _generator(loaded, Layout(planner, residence, capacity), partial(lead, crew, decoder), progress)
 
 
 def load_model(name: str, settings: EngineSettings, progress: Progress, ranks: Ranks | None = None) -> Loaded:
@@ -156,120 +97,6 @@ def load_model(name: str, settings: EngineSettings, progress: Progress, ranks: R
     return Loaded(model, parts, context, origin, vocabulary, whole)
 
 
-def make_runner(loaded: Loaded, settings: EngineSettings, progress: Progress) -> BaseRunner:
-    model, pooler = loaded.model if isinstance(loaded.model, Pooled) else (loaded.model, None)
-    if isinstance(model, Bert | Clip):
-        assert pooler
-        return _encoder_runner(loaded, model, pooler, settings)
-    planner, residence, capacity = layout = _lay_out(loaded, model, settings, progress)
-    if pooler:
-        capacity = replace(capacity, abilities=pooler.abilities)
-        return PoolingRunner(capacity, residence, partial(decoder_trunk, model, planner), pooler)
-
-    def alone(capacity: Capacity, residence: Residence, planner: Planner, stages: MakePipeline) -> Runner:
-        return Runner(capacity, residence, planner, stages(model))
-
-    return _generator(loaded, layout, alone, progress)
-
-
-def _lay_out(loaded: Loaded, model: Model, settings: EngineSettings, progress: Progress) -> Layout:
-    """Every rank of a worker gets as many pages as the one with the least room."""
-    parts, context, ranks = loaded.parts, loaded.context, loaded.parts.ranks
-    device, kernels, vocab = parts.device, parts.kernels, model.vocab_size
-    page_size, step_tokens = PAGE_SIZE[device.type], settings.step_tokens or STEP_TOKENS[device.type]
-    rows = min(settings.max_running, step_tokens)
-    page_shape = _page_shape(parts, page_size)
-    page_bytes = int(np.prod(page_shape)) * parts.dtype.itemsize
-    generates = not isinstance(loaded.model, Pooled)
-    if device.type == "cuda" and generates and parts.weight_bytes > TUNED_FROM_BYTES:
-        progress("tuning kernels (seconds the first time; `tandem warmup` does it ahead)")
-        tune_products(parts, settings)
-    experts = start_experts(parts)
-    # Rows take memory by the context, so they are made no longer than any cache could be.
-    row_tokens = min(context, memory.free_bytes(device, settings) // page_bytes * page_size + page_size)
-    room = step_tokens + spare_tokens(model)
-    sampled, more = vocab if ranks.leads else 1, plan_words(room, settings)
-    state = DeviceState(rows, row_tokens, page_size, room, sampled, device, kernels, more)
-    parts.padding = state.inputs.slots
-    backend = choose_backend(parts, state, page_size, settings, progress)
-    adapters = None
-    if settings.lora_slots:
-        backend = adapted = AdapterBackend(backend, state, settings.lora_slots)
-        adapters = AdapterStore(parts, loaded.whole, adapted.tiles, settings)
-    media = MediaBackend(backend, model, state, parts) if isinstance(model, Seeing) else None
-
-    free = memory.free_bytes(device, settings) - _working_bytes(parts, vocab, rows, step_tokens)
-    free -= media_bytes(model, parts)
-    pages, longest = memory.size_cache(free, page_bytes, page_size, context, device, settings)
-    pages, longest = min(ranks.each(pages)), min(ranks.each(min(longest, row_tokens)))
-    if longest < context:
-        log.warning("the cache holds %d tokens, so requests are limited to that, not %d", longest, context)
-    # FlashInfer may load past a request's last key, so a GPU's pages start finite. A CPU's stay untouched.
-    allocate = torch.zeros if device.type == "cuda" else torch.empty
-    pool = allocate(pages, *page_shape, dtype=parts.dtype, device=device)
-
-    residence = Residence(parts, pool, loaded.origin, _page_shape(loaded.whole, page_size))
-    sizes = longest, vocab, page_size, pages, rows, step_tokens, TILE_TOKENS[device.type]
-    capacity = Capacity(residence.fingerprint, *sizes, origin=residence.digest, stages=ranks.sharding.pp)
-    residence.adapters, capacity = adapters, replace(capacity, adapter_slots=settings.lora_slots or 0)
-    if media:
-        model, backend, residence.encoded = media.model, media, media.encoded
-        capacity = replace(capacity, abilities=Abilities(sight=media.sight))
-    planner = Planner(state, backend, Forward(model, state, pool.unbind(1)), kernels, page_size, experts)
-    return Layout(planner, residence, capacity)
-
-
-def _page_shape(parts: Parts, page_size: int) -> tuple[int, ...]:
-    planes, kv_heads, width = parts.attentions[0].cache_shape
-    return len(parts.attentions), planes, kv_heads, page_size, width
-
-
-def _generator(
-    loaded: Loaded,
-    layout: Layout,
-    make: Callable[[Capacity, Residence, Planner, MakePipeline], Runner],
-    progress: Progress,
-) -> Runner:
-    (planner, residence, capacity), vocabulary = layout, loaded.vocabulary
-    assert vocabulary
-    processors, vocab, device = Processors(), capacity.vocab_size, loaded.parts.device
-
-    def pipeline(model: Model) -> Pipeline:
-        cuda, masks = device.type == "cuda", planner.kernels.apply_masks
-        stages: list[Stage[Any]] = [
-            HiddenStates(model),
-            PromptLogprobs(model, device),
-            Logprobs(vocab, planner.state.rows.tokens),
-            LogitBias(vocab),
-            processors,
-            MinTokens(vocab),
-            Grammars(Compiler(vocabulary), vocab, capacity.max_running, cuda, masks),
-        ]
-        return Pipeline(stages)
-
-    capacity = replace(capacity, abilities=replace(capacity.abilities, processors=processors.names))
-    runner = make(capacity, residence, planner, pipeline)
-    runner.warm_up(progress)
-    wait([vocabulary])
-    return runner
-
-
-def _encoder_runner(
-    loaded: Loaded, model: Bert | Clip, pooler: Pooler, settings: EngineSettings
-) -> PoolingRunner:
-    """An encoder caches nothing, so its pages hold nothing, and there are enough for every row."""
-    parts, context = loaded.parts, loaded.context
-    step_tokens = max(context, settings.step_tokens or STEP_TOKENS[parts.device.type])
-    rows = min(settings.max_running, step_tokens)
-    pool = torch.zeros(4 * rows, 16, dtype=torch.uint8, device=parts.device)
-    residence = Residence(parts, pool, loaded.origin)
-    sizes = context, model.vocab_size, context, len(pool), rows, step_tokens
-    capacity = Capacity(residence.fingerprint, *sizes, abilities=pooler.abilities, origin=residence.digest)
-    if isinstance(model, Clip):
-        return PoolingRunner(capacity, residence, partial(clip_trunk, model), pooler)
-    return PoolingRunner(capacity, residence, partial(encoder_trunk, model, parts.device), pooler)
-
-
 def _context(make: Make | PooledMaker, config: Any, settings: EngineSettings) -> int:
     if isinstance(make, PooledMaker):
         limit = make.context_limit(config)
@@ -283,16 +110,6 @@ def _context(make: Make | PooledMaker, config: Any, settings: EngineSettings) ->
             f"the model's context is {limit} tokens: lower `engine.maxModelLen` (--max-model-len)"
         )
     return settings.max_model_len or min(usual, settings.kv_tokens or usual)
-
-
-def tune_products(parts: Parts, settings: EngineSettings) -> tuning.Timings:
-    """Choose the matrix methods for each size that a step is padded to. The first start has to time them."""
-    step_tokens = settings.step_tokens or STEP_TOKENS["cuda"]
-    by_tokens = sorted({*sizes_up_to(step_tokens), step_tokens // 2 or 1, step_tokens})
-    sizes = dict.fromkeys(parts.linears, by_tokens)
-    if parts.head:
-        sizes[parts.head] = sizes_up_to(min(settings.max_running, step_tokens))
-    return tuning.tune(sizes, tuning.tuning_file(use_kernel_cache(settings.kernel_cache), parts.device))
 
 
 def choose_device(settings: EngineSettings) -> torch.device:
@@ -327,13 +144,3 @@ def _dtype(config: Any, device: torch.device, settings: EngineSettings) -> torch
     if device.type == "cpu":
         return torch.float32
     return torch.float16 if config.dtype == torch.float16 else torch.bfloat16
-
-
-def _working_bytes(parts: Parts, vocab_size: int, rows: int, step_tokens: int) -> int:
-    """A full step's activations and logits, twice over for the allocator's gaps and the graphs' own.
-
-    Beside them, what stages hold at most: the logits again, the same in fp32, and a slice being scored.
-    """
-    size = parts.dtype.itemsize
-    for_stages = vocab_size * (rows * (size + 4) + SLICE_ROWS * SLICE_BYTES_PER_LOGIT)
-    return 2 * (step_tokens * parts.token_values + rows * vocab_size) * size + for_stages

@@ -41,7 +41,8 @@ def _start_once(model: str, settings: EngineSettings) -> None:
     """Starting a runner builds and tunes all that a worker will need."""
     from rich.console import Console
 
-    from tandem.runner.load import choose_device, load_runner
+    from tandem.runner.build import load_runner
+    from tandem.runner.load import choose_device
 
     if choose_device(settings).type != "cuda":
         raise SetupError("there are no kernels to build for a CPU: run this on a GPU, or give --arch")

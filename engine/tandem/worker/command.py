@@ -134,11 +134,11 @@ def _progress(worker: "Worker | None", quiet: bool = False) -> Progress:
 def _import_loader(progress: Progress) -> ModuleType:
     progress("importing torch")
     gc.disable()  # imports make many objects that live for ever
-    from tandem.runner import load
+    from tandem.runner import build
 
     gc.freeze()
     gc.enable()
-    return load
+    return build
 
 
 def _make_loop(
