@@ -41,8 +41,36 @@ def run_node(arguments, log):
     main(arguments)
 
 
+def run_node_warming_up(arguments, log):
+    """Warms up and pads its steps as on a GPU. Capturing runs each size, and keeps no graph."""
+    from unittest.mock import Mock
+
+    import torch
+
+    from tandem.layers.backends.plain import PlainBackend
+    from tandem.runner.forward import Forward
+    from tandem.runner.runner import Runner
+
+    plan, capture = PlainBackend.plan, Forward.capture
+
+    def plan_replayable(self, entries, pages, padded, write):
+        write(self._pages, entries.rows[:0])  # as every backend with graphs writes its plan
+        self.replayable = {plan(self, entries.where(slice(0)), pages, padded, write): 1 << 20}
+        return plan(self, entries, pages, padded, write)
+
+    def capture_nothing(self, *arguments):
+        capture(self, *arguments)
+        os.write(2, f"captured {len(self._bodies)} bodies\n".encode())
+        self._bodies, self._heads = {}, {}
+
+    torch.cuda.CUDAGraph = torch.cuda.graph_pool_handle = Mock
+    PlainBackend.plan, Forward.capture, Runner.warm_up = plan_replayable, capture_nothing, Runner._warm_up
+    torch.use_deterministic_algorithms(True)  # which fills empty tensors with the largest value, or NaN
+    run_node(arguments, log)
+
+
 class Nodes:
-    def __init__(self, model, folder, settings):
+    def __init__(self, model, folder, settings, run=run_node):
         settings = {"device": "cpu", "kv_tokens": 1024, "max_model_len": 256, "step_tokens": 29} | settings
         count = settings.get("tp", 1) * settings.get("pp", 1) * settings.get("dp", 1)
         flags = [f"--{name.replace('_', '-')}={value}" for name, value in settings.items()]
@@ -53,7 +81,7 @@ class Nodes:
         for node, (port, log) in enumerate(zip(self.ports, self._logs, strict=True)):
             log.touch()
             arguments = [*flags, f"--node={node}", f"--port={port}", str(model)]
-            self.processes.append(forks.Process(target=run_node, args=(arguments, log)))
+            self.processes.append(forks.Process(target=run, args=(arguments, log)))
             self.processes[-1].start()
 
     def log(self, node=0):
@@ -78,9 +106,9 @@ class Nodes:
 
 
 @contextmanager
-def nodes(model, **settings):
+def nodes(model, run=run_node, **settings):
     with tempfile.TemporaryDirectory() as folder:
-        started = Nodes(model, folder, settings)
+        started = Nodes(model, folder, settings, run)
         try:
             yield started
         finally:

@@ -37,6 +37,17 @@ def test_whole_pages_move_from_a_tensor_group_to_a_pipeline():
         assert split.reused == (0, 200)
 
 
+def test_pages_go_to_the_host_and_back_while_steps_run():
+    model, prompts = tiny_model(), [prompt_of(130, seed, 500) for seed in range(12)]
+    with nodes(model, tp=2, **EXACT | {"host_cache_gb": 0.1, "kv_tokens": 768}) as worker:
+        [port] = worker.replicas()
+        for _ in range(2):
+            answer({port: (asks := [Ask(prompt, 20) for prompt in prompts])})
+        assert Link(port).load("host_hit_tokens") > 0
+    for ask in asks:
+        check(model, ask)
+
+
 def test_deepep_in_both_modes_is_as_close_to_fp32_as_one_rank(tmp_path):
     pytest.importorskip("deep_ep")
     sizes = {"hidden_size": 2048, "head_dim": 128, "num_experts": 8, "moe_intermediate_size": 256}

@@ -3,8 +3,8 @@
 import pytest
 
 from fake_runner import prompt_of
-from option_runs import Ask, check, mixed, one_thread  # noqa: F401
-from rank_processes import answer, nodes
+from option_runs import Ask, Runners, check, mixed, one_thread  # noqa: F401
+from rank_processes import answer, nodes, run_node_warming_up
 from tiny_models import SHAPES, save_model, tiny_model
 
 EXPERT_FAMILIES = ["qwen2_moe", "qwen3_moe", "mixtral", "granitemoe", "deepseek_v2", "deepseek_v3"]
@@ -23,9 +23,11 @@ def check_worker(model, **settings):
     with nodes(model, **settings) as worker:
         asks = dict(zip(worker.replicas(), [mixed(16), [Ask(prompt_of(7, vocab=500), 3)]], strict=False))
         answer(asks)
+        log = worker.log()
     for some in asks.values():
         for ask in some:
             check(model, ask)
+    return log
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -58,3 +60,16 @@ def test_odd_sizes_and_other_families(family, settings):
 
 def test_a_bias_after_a_sum_over_ranks_counts_once(tmp_path):
     check_worker(save_model(tmp_path, **SHAPES["llama"], attention_bias=True, mlp_bias=True), tp=2)
+
+
+@pytest.mark.parametrize("kind", ["tp+pp", "pp+dp+ep"])
+def test_ranks_warm_up_and_capture_in_one_order(kind):
+    assert "captured 7 bodies" in check_worker(tiny_model("mixtral"), run=run_node_warming_up, **KINDS[kind])
+
+
+@pytest.mark.parametrize("family", ["phi3", "granitemoe"])
+def test_a_checkpoint_that_one_rank_saved_can_be_cut(family, tmp_path):
+    Runners(model := tiny_model(family), "cpu")().residence.save(tmp_path)
+    with nodes(tmp_path, tp=2) as worker:
+        answer({worker.replicas()[0]: [ask := Ask(prompt_of(7, vocab=500), 5)]})
+    check(model, ask)

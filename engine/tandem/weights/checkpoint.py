@@ -83,6 +83,8 @@ def stored_tensor(stored: Mapping[str, Tensor], name: str, shape: Sequence[int])
     if name not in stored:
         raise SetupError(f"the checkpoint lacks the tensor {name}, which its config.json calls for")
     source = stored[name]
+    if source.dim() == len(shape) + 1 > 2 and source.shape[-3] == 2 and source.shape[-2] * 2 == shape[-2]:
+        source = source.flatten(-3, -2)  # a sharded checkpoint has stacked gate and up rows as two halves
     if list(source.shape) != list(shape) or not source.is_floating_point() or source.element_size() < 2:
         raise SetupError(
             f"the checkpoint's {name} is {source.dtype} {list(source.shape)}, "
