@@ -19,7 +19,6 @@ LONGEST_FILES = [
     "test_vision_served",
     "test_faults",
     "test_fleet_served",
-    "test_vision_served",
     "test_expert_parallel",
     "test_bench_command",
     "test_options_served",

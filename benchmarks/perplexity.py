@@ -45,14 +45,15 @@ def gguf(kind: str) -> Write:
     )[0]
 
 
-# With each, whether a GPU rounds the inputs too. A name alone is a value of --quantization.
-FORMATS: dict[str, tuple[Write | str, bool]] = {
-    "fp8": ("fp8", True),
+# A writer or engine settings. With each, whether a GPU rounds the inputs too.
+FORMATS: dict[str, tuple[Write | dict[str, Any], bool]] = {
+    "fp8-cache": ({"kv_cache_dtype": "fp8"}, False),
+    "fp8": ({"quantization": "fp8"}, True),
     "fp8-blocks": (safetensors(formats.fp8_blocks), True),
     "fp8-tensors": (safetensors(formats.fp8_tensors), True),
-    "int8": ("int8", False),
+    "int8": ({"quantization": "int8"}, False),
     "w8a8-int8": (safetensors(formats.compressed, "int-quantized", strategy="channel"), True),
-    "int4": ("int4", False),
+    "int4": ({"quantization": "int4"}, False),
     "w4a16": (
         safetensors(formats.compressed, "pack-quantized", num_bits=4, strategy="group", group_size=64),
         False,
@@ -64,10 +65,10 @@ FORMATS: dict[str, tuple[Write | str, bool]] = {
 }
 
 
-def perplexity(model: Path, tokens: list[int], quantization: Any = None, rounds: bool = False) -> float:
+def perplexity(model: Path, tokens: list[int], rounds: bool = False, **chosen: Any) -> float:
     """In fp32 on the CPU. With `rounds`, the reference kernels round inputs as a GPU's do."""
     settings = EngineSettings(
-        device="cpu", quantization=quantization, kv_tokens=8 * WINDOW, step_tokens=4 * WINDOW, max_running=8
+        device="cpu", kv_tokens=8 * WINDOW, step_tokens=4 * WINDOW, max_running=8, **chosen
     )
     with mock.patch.object(packing, "rounding_pays", return_value=rounds):
         runner = load_runner(str(model), settings, lambda _: None)
@@ -97,9 +98,9 @@ def main() -> None:
     for name in args.formats:
         how, rounds = FORMATS[name]
         with tempfile.TemporaryDirectory() as root:
-            model, at_load = (source, how) if isinstance(how, str) else (how(source, Path(root)), None)
+            model, chosen = (source, how) if isinstance(how, dict) else (how(source, Path(root)), {})
             for rounded in (False, True) if rounds else (False,):
-                found = perplexity(model, tokens, at_load, rounded)
+                found = perplexity(model, tokens, rounded, **chosen)
                 label = f"{name}, inputs rounded" if rounded else name
                 print(f"{label}: {found:.3f} ({found / exact - 1:+.1%})", flush=True)
 

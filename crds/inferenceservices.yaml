@@ -69,8 +69,8 @@ spec:
                     - cpu
                     type: string
                   dtype:
-                    description: 'Type of weights and cache. `auto` is the checkpoint''s on a GPU, float32 on a
-                      CPU. Default: `auto`.'
+                    description: 'Type of weights and activations. `auto` is the checkpoint''s on a GPU, float32
+                      on a CPU. Default: `auto`.'
                     enum:
                     - auto
                     - bfloat16
@@ -84,6 +84,13 @@ spec:
                     - int4
                     type: string
                     description: Quantise the weights as they load. A quantised checkpoint needs no setting.
+                  kvCacheDtype:
+                    description: 'Type of the cache. `auto` is `dtype`, and `fp8` holds nearly twice the tokens.
+                      Default: `auto`.'
+                    enum:
+                    - auto
+                    - fp8
+                    type: string
                   maxModelLen:
                     minimum: 2
                     type: integer
@@ -362,8 +369,8 @@ spec:
                         - cpu
                         type: string
                       dtype:
-                        description: 'Type of weights and cache. `auto` is the checkpoint''s on a GPU, float32 on
-                          a CPU. Default: `auto`.'
+                        description: 'Type of weights and activations. `auto` is the checkpoint''s on a GPU, float32
+                          on a CPU. Default: `auto`.'
                         enum:
                         - auto
                         - bfloat16
@@ -377,6 +384,13 @@ spec:
                         - int4
                         type: string
                         description: Quantise the weights as they load. A quantised checkpoint needs no setting.
+                      kvCacheDtype:
+                        description: 'Type of the cache. `auto` is `dtype`, and `fp8` holds nearly twice the tokens.
+                          Default: `auto`.'
+                        enum:
+                        - auto
+                        - fp8
+                        type: string
                       maxModelLen:
                         minimum: 2
                         type: integer
@@ -552,8 +566,8 @@ spec:
                         - cpu
                         type: string
                       dtype:
-                        description: 'Type of weights and cache. `auto` is the checkpoint''s on a GPU, float32 on
-                          a CPU. Default: `auto`.'
+                        description: 'Type of weights and activations. `auto` is the checkpoint''s on a GPU, float32
+                          on a CPU. Default: `auto`.'
                         enum:
                         - auto
                         - bfloat16
@@ -567,6 +581,13 @@ spec:
                         - int4
                         type: string
                         description: Quantise the weights as they load. A quantised checkpoint needs no setting.
+                      kvCacheDtype:
+                        description: 'Type of the cache. `auto` is `dtype`, and `fp8` holds nearly twice the tokens.
+                          Default: `auto`.'
+                        enum:
+                        - auto
+                        - fp8
+                        type: string
                       maxModelLen:
                         minimum: 2
                         type: integer
@@ -742,8 +763,8 @@ spec:
                         - cpu
                         type: string
                       dtype:
-                        description: 'Type of weights and cache. `auto` is the checkpoint''s on a GPU, float32 on
-                          a CPU. Default: `auto`.'
+                        description: 'Type of weights and activations. `auto` is the checkpoint''s on a GPU, float32
+                          on a CPU. Default: `auto`.'
                         enum:
                         - auto
                         - bfloat16
@@ -757,6 +778,13 @@ spec:
                         - int4
                         type: string
                         description: Quantise the weights as they load. A quantised checkpoint needs no setting.
+                      kvCacheDtype:
+                        description: 'Type of the cache. `auto` is `dtype`, and `fp8` holds nearly twice the tokens.
+                          Default: `auto`.'
+                        enum:
+                        - auto
+                        - fp8
+                        type: string
                       maxModelLen:
                         minimum: 2
                         type: integer

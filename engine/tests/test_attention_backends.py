@@ -19,7 +19,9 @@ from tandem.layers.backends.sharing import shared_prefixes
 from tandem.layers.backends.triton import TritonBackend
 from tandem.layers.backends.worklist import Machine, make_worklist
 from tandem.runner.state import DeviceState
+from tandem_kernels import attention
 from tandem_kernels.attention import Softmax
+from tandem_kernels.cache import fp8_rows, is_fp8, write_slots
 from tandem_kernels.suite import TRITON
 
 
@@ -127,7 +129,7 @@ class Bench:
 
     def exact(self, softmax=SOFTMAX):
         attend = PlainBackend(self.state.rows.pages).plan(self.entries, self.pages, self.tokens, None)
-        return attend(self.q.float(), self.cache.float(), softmax)
+        return attend(self.q.float(), self.cache if is_fp8(self.cache) else self.cache.float(), softmax)
 
 
 OUTER, INNER = ("a", 640), ("b", 1088)
@@ -143,6 +145,19 @@ def test_triton_attention_equals_plain_attention(shape, page_size, softmax, dtyp
     bench = Bench(MIXED, shape, page_size, dtype, device)
     assert len(shared_prefixes(bench.pages, bench.entries.rows, bench.entries.starts, page_size, 64)) == 2
     assert_near(bench.attend(bench.triton, softmax), bench.exact(softmax))
+
+
+@pytest.mark.parametrize(("page_size", "converts"), [(64, True), (16, False)])
+def test_triton_attention_reads_an_fp8_cache(page_size, converts, device, assert_near, monkeypatch):
+    monkeypatch.setattr(attention, "has_fp8", lambda _: converts)
+    dtype = torch.bfloat16 if device.type == "cuda" else torch.float16
+    bench = Bench(MIXED[:6], HeadShape(4, 2, 32), page_size, dtype, device)
+    values = bench.cache.permute(0, 3, 1, 2, 4).flatten(0, 1).nan_to_num(3e4)
+    values = values * 2 ** torch.randint(-3, 1, values.shape[:3], device=device).to(dtype)[..., None]
+    shape = len(bench.cache), 2, 2, fp8_rows(page_size, 32), 32
+    bench.cache = torch.zeros(shape, dtype=torch.uint8, device=device)
+    write_slots(bench.cache, torch.arange(len(values), device=device), values)
+    assert_near(bench.attend(bench.triton), bench.exact())
 
 
 @pytest.mark.parametrize("softmax", [Softmax(0.3), Softmax(0.3, 200, chunked=True)], ids=["whole", "chunked"])

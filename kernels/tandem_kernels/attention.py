@@ -15,7 +15,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from tandem_kernels.cache import from_codes, page_tokens, read_pages
 from tandem_kernels.launch import (
+    has_fp8,
     let_next_start,
     overlap,
     power_of_two,
@@ -84,13 +86,12 @@ def tile_tokens(tile: Tile, group: int) -> int:
 def attend_reference(q: Tensor, cache: Tensor, pages: Tensor, start: int, softmax: Softmax) -> Tensor:
     """Attention of one request's tokens, which stand at positions from `start` on.
 
-    q: [tokens, query heads, head_dim]; cache: [pages, 2, kv heads, page_size, head_dim]
+    q: [tokens, query heads, head_dim]; cache: one layer of the pool
     pages: its page table. In a cache of one plane, keys are their own values.
     """
     tokens, heads, head_dim = q.shape
-    _, _, kv_heads, page_size, _ = cache.shape
-    end = start + tokens
-    planes = cache[pages[: math.ceil(end / page_size)]].permute(1, 2, 0, 3, 4).flatten(2, 3)[:, :, :end]
+    kv_heads, end = cache.shape[2], start + tokens
+    planes = read_pages(cache, pages[: math.ceil(end / page_tokens(cache))], q.dtype)[:, :, :end]
     k, v, positions = planes[0], planes[-1], torch.arange(end, device=q.device)
     visible = softmax.visible(positions[start:], positions)
     if softmax.cap or softmax.sinks is not None:
@@ -123,10 +124,10 @@ def attend(
     """Write `out` for the tokens that are in some item.
 
     q, out: [tokens, query heads, head_dim]; only q's tokens may be strided
-    cache: [pages, 2, kv heads, page_size, head_dim]; pages: [rows, most pages]; positions: [tokens]
+    cache: one layer of the pool; pages: [rows, most pages]; positions: [tokens]
     """
     tokens, heads, head_dim = q.shape
-    _, _, kv_heads, page_size, _ = cache.shape
+    _, _, kv_heads, rows, _ = cache.shape
     group, block_dim, slots = heads // kv_heads, max(16, power_of_two(head_dim)), processors(q.device)
     # The usual tiles fit in 99 KiB of shared memory, the least since Ampere, up to 128 values of 16 bits.
     small = q.element_size() > 2 or block_dim > 128
@@ -140,7 +141,7 @@ def attend(
         _attend[(programs,)](
             q, cache, out, pages, positions, items, work.members, work.parts, work.partial, work.partial_lse,
             sinks, scale, squash, q.stride(0), cache.stride(0), pages.stride(0),
-            kv_heads, group, head_dim, page_size, window or 0, chunked,
+            kv_heads, group, head_dim, page_tokens(cache), rows, has_fp8(q.device), window or 0, chunked,
             max(tile.queries, power_of_two(group)), few_keys if small else tile.keys, block_dim,
             tile is WIDE, second, num_warps=tile.warps, num_stages=2 if small else tile.stages,
             **overlap(q.device),
@@ -186,6 +187,8 @@ def _attend(
     GROUP: tl.constexpr,
     DIM: tl.constexpr,
     PAGE: tl.constexpr,
+    ROWS: tl.constexpr,
+    NATIVE_FP8: tl.constexpr,
     WINDOW: tl.constexpr,
     CHUNKED: tl.constexpr,
     BLOCK_Q: tl.constexpr,
@@ -221,9 +224,9 @@ def _attend(
             if OVERLAP and PAGE % BLOCK_K == 0:  # with few requests, the first block is all that there is
                 line = tl.minimum(tl.arange(0, BLOCK_K * BLOCK_DIM // 64) * 64, BLOCK_K * DIM - 1)
                 page = tl.load(table + tl.minimum(start, end - 1) // PAGE).to(tl.int64)
-                keys = cache_ptr + page * page_stride + (kv_head * PAGE + start % PAGE) * DIM + line
+                keys = cache_ptr + page * page_stride + (kv_head * ROWS + start % PAGE) * DIM + line
                 prefetch(keys)
-                prefetch(keys + KV_HEADS * PAGE * DIM)
+                prefetch(keys + KV_HEADS * ROWS * DIM)
             wait_for_inputs(OVERLAP)
         q_ptrs = q_ptr + (token.to(tl.int64) * q_stride + head * DIM)[:, None] + column
         q = tl.load(q_ptrs, column < DIM, other=0.0)
@@ -236,16 +239,18 @@ def _attend(
             sink = tl.load(sinks_ptr + head).to(tl.float32) * LOG2_E
             leads = tl.load(item + 5) == 0
             state = (state[0], tl.where(leads, sink, state[1]), tl.where(leads, 1.0, state[2]))
-        source = (q, position, scale, cache_ptr + kv_head * PAGE * DIM, table, page_stride)
+        source = (q, position, scale, cache_ptr + kv_head * ROWS * DIM, table, page_stride)
         if WIDE and not WINDOW:  # keys that every query sees need no mask
             plain = start + tl.maximum(tl.minimum(end, earliest + 1) - start, 0) // BLOCK_K * BLOCK_K
             state = _scan(
-                state, source, squash, start, plain, KV_HEADS, DIM, PAGE, 0, False, BLOCK_K, BLOCK_DIM, False
-            )
+                state, source, squash, start, plain, KV_HEADS, DIM, PAGE, ROWS, NATIVE_FP8, 0, False, BLOCK_K,
+                BLOCK_DIM, False,
+            )  # fmt: skip
             start = plain
         acc, top, total = _scan(
-            state, source, squash, start, end, KV_HEADS, DIM, PAGE, WINDOW, CHUNKED, BLOCK_K, BLOCK_DIM, True
-        )
+            state, source, squash, start, end, KV_HEADS, DIM, PAGE, ROWS, NATIVE_FP8, WINDOW, CHUNKED,
+            BLOCK_K, BLOCK_DIM, True,
+        )  # fmt: skip
 
         total = tl.maximum(total, 1e-30)  # a query may see none of an item's keys
         acc *= (1 / total)[:, None]
@@ -270,6 +275,8 @@ def _scan(
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
     PAGE: tl.constexpr,
+    ROWS: tl.constexpr,
+    NATIVE_FP8: tl.constexpr,
     WINDOW: tl.constexpr,
     CHUNKED: tl.constexpr,
     BLOCK_K: tl.constexpr,
@@ -285,13 +292,20 @@ def _scan(
         if PAGE % BLOCK_K == 0:
             at = tl.load(table + block // PAGE).to(tl.int64) * page_stride + block % PAGE * DIM
             k_ptrs = head_ptr + at + tl.arange(0, BLOCK_K)[:, None] * DIM + column
+            exponent_ptrs = head_ptr + at + (PAGE - block % PAGE) * DIM + block % PAGE + tl.arange(0, BLOCK_K)
         else:
             page = tl.load(table + key // PAGE, key < end, other=0).to(tl.int64)
             k_ptrs = head_ptr + (page * page_stride + key % PAGE * DIM)[:, None] + column
+            exponent_ptrs = head_ptr + page * page_stride + PAGE * DIM + key % PAGE
         # What lies past `end` in a page is another request's, and may not even be finite.
         inside = (key < end)[:, None] & (column < DIM) if MASKED else column < DIM
         k = tl.load(k_ptrs, inside, other=0.0)
-        v = tl.load(k_ptrs + KV_HEADS * PAGE * DIM, inside, other=0.0)
+        v = tl.load(k_ptrs + KV_HEADS * ROWS * DIM, inside, other=0.0)
+        if ROWS > PAGE:
+            k_exponents = tl.load(exponent_ptrs, key < end, other=0)
+            v_exponents = tl.load(exponent_ptrs + KV_HEADS * ROWS * DIM, key < end, other=0)
+            k = from_codes(k, k_exponents, NATIVE_FP8).to(q.dtype)
+            v = from_codes(v, v_exponents, NATIVE_FP8).to(q.dtype)
         scores = tl.dot(q, tl.trans(k), input_precision="ieee")
         if squash is not None:
             scores = 2 * tl.sigmoid(2 * squash * scores) - 1

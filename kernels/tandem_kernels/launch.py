@@ -19,6 +19,12 @@ def is_hopper_or_later(device: torch.device) -> bool:
 
 
 @functools.cache
+def has_fp8(device: torch.device) -> bool:
+    """Whether it converts and multiplies FP8. Ampere does neither."""
+    return device.type != "cuda" or torch.cuda.get_device_capability(device) >= (8, 9)
+
+
+@functools.cache
 def processors(device: torch.device) -> int:
     """Programs that the device runs side by side. The interpreter pretends to a few."""
     return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 4

@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from tandem_kernels.cache import exponent_for, page_tokens, to_codes, write_slots
 from tandem_kernels.launch import cdiv, let_next_start, overlap, power_of_two, wait_for_inputs
 from tandem_kernels.norm import Norm, rms_norm_reference
 
@@ -31,11 +32,11 @@ def rope_and_store_reference(
     """Turn the queries in place, and store keys and values.
 
     qkv: [tokens, query heads + 2 * kv heads, head_dim]
-    cache: [pages, 2, kv heads, page_size, head_dim], one layer of the pool
+    cache: one layer of the pool, see `tandem_kernels.cache`
     positions, slots: [tokens]. A slot is page * page_size + offset, or -1 for padding.
     norms: of queries and of keys
     """
-    _, _, kv_heads, page_size, _ = cache.shape
+    kv_heads = cache.shape[2]
     q, k, v = qkv.split([qkv.shape[1] - 2 * kv_heads, kv_heads, kv_heads], dim=1)
     cos, sin = rotary.angles[positions, None].chunk(2, dim=-1)
     half = cos.shape[-1]
@@ -53,8 +54,7 @@ def rope_and_store_reference(
 
     q.copy_(turned(q, norms[0] if norms else None))
     real = slots >= 0
-    page, offset = slots[real] // page_size, slots[real] % page_size
-    cache[page, :, :, offset] = torch.stack([turned(k, norms[1] if norms else None), v], dim=1)[real]
+    write_slots(cache, slots[real], torch.stack([turned(k, norms[1] if norms else None), v], dim=1)[real])
 
 
 def rope_and_store(
@@ -67,12 +67,13 @@ def rope_and_store(
 ) -> None:
     """See `rope_and_store_reference`."""
     tokens, heads, head_dim = qkv.shape
-    _, _, kv_heads, page_size, _ = cache.shape
+    _, _, kv_heads, rows, _ = cache.shape
     q_weight, eps, offset = norms[0] if norms else (None, 0.0, 0.0)
     _rope_and_store[(tokens, cdiv(heads, HEADS_A_PROGRAM))](
         qkv, cache, rotary.angles, positions, slots, q_weight, norms and norms[1].weight, eps,
         cache.stride(0), offset, heads - 2 * kv_heads, kv_heads, head_dim // 2, rotary.angles.shape[1] // 2,
-        rotary.neighbours, page_size, HEADS_A_PROGRAM, power_of_two(head_dim // 2), **overlap(qkv.device),
+        rotary.neighbours, page_tokens(cache), rows, HEADS_A_PROGRAM, power_of_two(head_dim // 2),
+        **overlap(qkv.device),
     )  # fmt: skip
 
 
@@ -94,6 +95,7 @@ def _rope_and_store(
     TURNED: tl.constexpr,
     NEIGHBOURS: tl.constexpr,
     PAGE: tl.constexpr,
+    ROWS: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
     BLOCK_HALF: tl.constexpr,
     OVERLAP: tl.constexpr,
@@ -134,8 +136,13 @@ def _rope_and_store(
     tl.store(source + first, new_low, inside & is_query)
     tl.store(source + second, new_high, inside & is_query)
     # Value heads follow key heads in a page as they do in `qkv`.
-    target = cache_ptr + slot // PAGE * page_stride + ((head - Q_HEADS) * PAGE + slot % PAGE) * 2 * HALF
+    target = cache_ptr + slot // PAGE * page_stride + ((head - Q_HEADS) * ROWS + slot % PAGE) * 2 * HALF
     cached = inside & (head >= tl.where(slot < 0, Q_HEADS + 2 * KV_HEADS, Q_HEADS))
+    if ROWS > PAGE:
+        exponent = exponent_for(tl.max(tl.maximum(tl.abs(new_low), tl.abs(new_high)), 1, keep_dims=True))
+        own_byte = target + (PAGE - slot % PAGE) * 2 * HALF + slot % PAGE
+        tl.store(own_byte + pair, exponent.to(tl.uint8), cached & (pair == 0))
+        new_low, new_high = to_codes(new_low, exponent), to_codes(new_high, exponent)
     tl.store(target + first, new_low, cached)
     tl.store(target + second, new_high, cached)
 

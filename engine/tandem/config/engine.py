@@ -16,11 +16,14 @@ class EngineSettings(Settings):
     device: Literal["auto", "cuda", "cpu"] = Field("auto", description="Where the model runs.")
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = Field(
         "auto",
-        description="Type of weights and cache. `auto` is the checkpoint's on a GPU, float32 on a CPU.",
+        description="Type of weights and activations. `auto` is the checkpoint's on a GPU, float32 on a CPU.",
     )
     quantization: Literal["fp8", "int8", "int4"] | None = Field(
         None,
         description="Quantise the weights as they load. A quantised checkpoint needs no setting.",
+    )
+    kv_cache_dtype: Literal["auto", "fp8"] = Field(
+        "auto", description="Type of the cache. `auto` is `dtype`, and `fp8` holds nearly twice the tokens."
     )
     max_model_len: int | None = Field(
         None, ge=2, description="Most tokens in a request, prompt and output together. Default: the model's."

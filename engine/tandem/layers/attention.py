@@ -27,7 +27,7 @@ class Batch(NamedTuple):
     """One step's tokens. A model passes it on to its attention layers."""
 
     inputs: Inputs
-    caches: tuple[Tensor, ...]  # for each layer, [pages, 2, kv heads, page_size, head_dim]
+    caches: tuple[Tensor, ...]  # one for each layer: see `tandem_kernels.cache`
     attend: Attend
     angles: Tensor | None = None  # in place of the model's rotary table, for a step with pictures
 

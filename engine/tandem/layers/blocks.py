@@ -13,6 +13,7 @@ from torch.nn.attention import sdpa_kernel
 from tandem.layers.attention import Attend
 from tandem.layers.bidirectional import KERNELS
 from tandem_kernels.attention import Softmax
+from tandem_kernels.cache import page_tokens, read_pages
 
 
 class Block(NamedTuple):
@@ -28,10 +29,10 @@ def attend_blocks(
     causal: Attend, blocks: Sequence[Block], q: Tensor, cache: Tensor, softmax: Softmax
 ) -> Tensor:
     out = causal(q, cache, softmax)
-    _, _, kv_heads, page_size, head_dim = cache.shape
+    kv_heads, page_size, head_dim = cache.shape[2], page_tokens(cache), cache.shape[4]
     for first, start, end, pages in blocks:
         oldest = max(0, start - softmax.window + 1) if softmax.window else 0
-        held = cache[pages[oldest // page_size : -(-end // page_size)]].permute(1, 2, 0, 3, 4).flatten(2, 3)
+        held = read_pages(cache, pages[oldest // page_size : -(-end // page_size)], q.dtype)
         k, v = held[:, None, :, oldest % page_size :][:, :, :, : end - oldest]
         span = slice(first, first + end - start)
         # The heads of a group go as more queries, which every kernel takes.

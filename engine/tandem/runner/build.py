@@ -6,7 +6,6 @@ from concurrent.futures import wait
 from functools import partial
 from typing import Any, NamedTuple, cast
 
-import numpy as np
 import torch
 from msgspec.structs import replace
 
@@ -29,6 +28,7 @@ from tandem.runner.forward import Forward, sizes_up_to
 from tandem.runner.kernel_cache import use_kernel_cache
 from tandem.runner.load import Loaded, Progress, load_model
 from tandem.runner.media import MediaBackend, media_bytes, spare_tokens
+from tandem.runner.page_layout import page_layout
 from tandem.runner.pooling import PoolingRunner, clip_trunk, decoder_trunk, encoder_trunk
 from tandem.runner.replica import follow, lead
 from tandem.runner.residence import Residence
@@ -102,15 +102,14 @@ def _lay_out(loaded: Loaded, model: Model, settings: EngineSettings, progress: P
     device, kernels, vocab = parts.device, parts.kernels, model.vocab_size
     page_size, step_tokens = PAGE_SIZE[device.type], settings.step_tokens or STEP_TOKENS[device.type]
     rows = min(settings.max_running, step_tokens)
-    page_shape = _page_shape(parts, page_size)
-    page_bytes = int(np.prod(page_shape)) * parts.dtype.itemsize
+    page = page_layout(parts, page_size, settings)
     generates = not isinstance(loaded.model, Pooled)
     if device.type == "cuda" and generates and parts.weight_bytes > TUNED_FROM_BYTES:
         progress("tuning kernels (seconds the first time; `tandem warmup` does it ahead)")
         tune_products(parts, settings)
     experts = start_experts(parts)
     # Rows take memory by the context, so they are made no longer than any cache could be.
-    row_tokens = min(context, memory.free_bytes(device, settings) // page_bytes * page_size + page_size)
+    row_tokens = min(context, memory.free_bytes(device, settings) // page.nbytes * page_size + page_size)
     room = step_tokens + spare_tokens(model)
     sampled, more = vocab if ranks.leads else 1, plan_words(room, settings)
     state = DeviceState(rows, row_tokens, page_size, room, sampled, device, kernels, more)
@@ -124,15 +123,15 @@ def _lay_out(loaded: Loaded, model: Model, settings: EngineSettings, progress: P
 
     free = memory.free_bytes(device, settings) - _working_bytes(parts, vocab, rows, step_tokens)
     free -= media_bytes(model, parts)
-    pages, longest = memory.size_cache(free, page_bytes, page_size, context, device, settings)
+    pages, longest = memory.size_cache(free, page.nbytes, page_size, context, device, settings)
     pages, longest = min(ranks.each(pages)), min(ranks.each(min(longest, row_tokens)))
     if longest < context:
         log.warning("the cache holds %d tokens, so requests are limited to that, not %d", longest, context)
     # FlashInfer may load past a request's last key, so a GPU's pages start finite. A CPU's stay untouched.
     allocate = torch.zeros if device.type == "cuda" else torch.empty
-    pool = allocate(pages, *page_shape, dtype=parts.dtype, device=device)
+    pool = allocate(pages, *page.shape, dtype=page.dtype, device=device)
 
-    residence = Residence(parts, pool, loaded.origin, _page_shape(loaded.whole, page_size))
+    residence = Residence(parts, pool, loaded.origin, page_layout(loaded.whole, page_size, settings).shape)
     sizes = longest, vocab, page_size, pages, rows, step_tokens, TILE_TOKENS[device.type]
     capacity = Capacity(residence.fingerprint, *sizes, origin=residence.digest, stages=ranks.sharding.pp)
     residence.adapters, capacity = adapters, replace(capacity, adapter_slots=settings.lora_slots or 0)
@@ -141,11 +140,6 @@ def _lay_out(loaded: Loaded, model: Model, settings: EngineSettings, progress: P
         capacity = replace(capacity, abilities=Abilities(sight=media.sight))
     planner = Planner(state, backend, Forward(model, state, pool.unbind(1)), kernels, page_size, experts)
     return Layout(planner, residence, capacity)
-
-
-def _page_shape(parts: Parts, page_size: int) -> tuple[int, ...]:
-    planes, kv_heads, width = parts.attentions[0].cache_shape
-    return len(parts.attentions), planes, kv_heads, page_size, width
 
 
 def _generator(

@@ -23,6 +23,7 @@ from tandem.runner import memory
 from tandem.runner.adapters import check_adaptable
 from tandem.runner.cuts import measure_rank
 from tandem.runner.kernel_cache import use_kernel_cache
+from tandem.runner.page_layout import check_cache_type
 from tandem.runner.residence import Origin, open_checkpoint
 from tandem.runner.stages.grammar_compiler import load_vocabulary
 from tandem.weights.checkpoint import has_own_head
@@ -64,6 +65,7 @@ def load_model(name: str, settings: EngineSettings, progress: Progress, ranks: R
 
     unsplit, whole = measure(Ranks())
     check_adaptable(unsplit, config, settings)
+    check_cache_type(whole, settings)
     if settings.quantization and not any(target.dtype == torch.uint8 for target in whole.targets.values()):
         raise SetupError(
             "none of this model's matrices can be quantised: leave `engine.quantization` (--quantization) out"

@@ -188,7 +188,7 @@ class Runner(BaseRunner):
 
     def _warm_up(self, progress: Callable[[str], None]) -> None:
         step_tokens = self.capacity.step_tokens
-        for dtype in {self.residence.pool.dtype, torch.float32}:  # a stage may widen the logits
+        for dtype in {self.residence.parts.dtype, torch.float32}:  # a stage may widen the logits
             logits = self.forward(self._trial(1)).to(dtype)
             self._pipeline.warm_up(logits)
             self.sample(logits).tokens()

@@ -3,19 +3,13 @@
 import functools
 from typing import Any
 
-import torch
 import triton
 import triton.language as tl
 
+from tandem_kernels.launch import has_fp8
 from tandem_kernels.quantized.packed import Coding, Packed
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)  # the interpreter runs no PTX
-
-
-@functools.cache
-def has_fp8(device: torch.device) -> bool:
-    """Whether it converts and multiplies FP8. Ampere does neither."""
-    return device.type != "cuda" or torch.cuda.get_device_capability(device) >= (8, 9)
 
 
 def layout_of(weight: Packed) -> dict[str, Any]:

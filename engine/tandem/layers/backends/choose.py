@@ -67,6 +67,8 @@ def _paged(
     obstacle = None
     if parts.dtype not in flashinfer.DTYPES or shape.head_dim not in flashinfer.HEAD_DIMS:
         obstacle = f"it has no kernel for {parts.dtype} and heads of {shape.head_dim}"
+    elif settings.kv_cache_dtype == "fp8":
+        obstacle = "it does not read the scales of an FP8 cache"
     elif any(kind.chunked and (kind.window or 0) % page_size for kind in kinds):
         obstacle = "the model's chunked window is no whole number of pages"
     elif settings.attention == "auto" and (sinks or kinds != {flashinfer.Kind()}):

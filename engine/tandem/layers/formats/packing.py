@@ -15,9 +15,8 @@ from torch import Tensor
 from tandem.config.errors import SetupError
 from tandem.layers.formats.scheme import Scheme, Stored
 from tandem.layers.share import ShardingError, Share, places
-from tandem_kernels.launch import cdiv
+from tandem_kernels.launch import cdiv, has_fp8
 from tandem_kernels.quantized.packed import SPAN, Code, Coding, Packed, decode, pack
-from tandem_kernels.quantized.tiles import has_fp8
 
 if TYPE_CHECKING:
     from tandem.layers.parts import Parts
