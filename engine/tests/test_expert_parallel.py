@@ -141,10 +141,9 @@ def test_the_load_metric_counts_each_real_token_for_its_experts():
     assert (len(counts), counts["1"], sum(map(int, counts.values()))) == (7, "0", 12)
 
 
-def test_a_worker_copies_experts_while_it_serves_and_exports_their_load(monkeypatch):
-    monkeypatch.setattr("rank_processes.run_node", run_eager_node)
+def test_a_worker_copies_experts_while_it_serves_and_exports_their_load():
     model, prompt = tiny_model("mixtral"), prompt_of(9, vocab=500)
-    with nodes(model, tp=2, ep=2, redundant_experts=3) as worker:
+    with nodes(model, run_eager_node, tp=2, ep=2, redundant_experts=3) as worker:
         link = Link(*worker.replicas())
 
         assert link.result(link.submit(prompt, 20)) == reference_tokens(model, prompt, 20)

@@ -85,6 +85,13 @@ class Crew:
                 self._dial(rank, self.roster.ranks[rank].address, hello)
         self._await(wanted, progress)
 
+    def become_ready(self) -> None:
+        """It says so at once: a rank that froze before its next beat would seem to be loading for ever."""
+        self.ready = True
+        for link in list(self.links.values()):
+            if 0 in (self.rank, link.rank):
+                link.send(Beat(True))
+
     def ask_to_drain(self) -> None:
         """For the whole worker. Safe from a signal handler."""
         threading.Thread(target=self._drain_all, daemon=True).start()

@@ -36,7 +36,7 @@ class Link:
             elif isinstance(message, AdapterWork):
                 self.adapter_work.put(message)
             elif isinstance(message, Beat):
-                self.ready = message.ready
+                self.ready |= message.ready
             else:
                 if isinstance(message, Want):
                     self.wants.put(message)

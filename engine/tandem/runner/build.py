@@ -75,7 +75,7 @@ def load_rank(model: str, settings: EngineSettings, progress: Progress, crew: Cr
     if residence.adapters:
         residence.adapters.join(crew, ranks)
     if not ranks.leads:
-        crew.ready = True
+        crew.become_ready()
         follow(crew, decoder, capacity.step_tokens, residence, planner, progress)
     return _generator(loaded, Layout(planner, residence, capacity), partial(lead, crew, decoder), progress)
 

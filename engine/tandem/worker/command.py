@@ -115,7 +115,8 @@ def _run_rank(
         assert worker
         loop = _make_loop(worker, runner, args, settings, progress)
         crew.drain, crew.is_stuck = lambda: loop.post(worker.drain), lambda: loop.stuck
-        crew.wake, crew.ready = lambda: loop.post(lambda: None), True
+        crew.wake = lambda: loop.post(lambda: None)
+        crew.become_ready()
         worker.serve(loop, crew.may_leave)
         crew.end(End(0))
 
