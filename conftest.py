@@ -18,6 +18,8 @@ LONGEST_FILES = [
     "test_vision_models",
     "test_vision_served",
     "test_faults",
+    "test_feature_sets",
+    "test_speculation",
     "test_fleet_served",
     "test_expert_parallel",
     "test_bench_command",

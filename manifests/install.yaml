@@ -176,6 +176,24 @@ spec:
                     minimum: 1
                     type: integer
                     description: 'Highest rank of an adapter. Default: 16, or the highest of those given with `--lora`.'
+                  speculate:
+                    enum:
+                    - ngram
+                    - draft
+                    - eagle
+                    - mtp
+                    type: string
+                    description: 'Where drafts come from: the request''s own text (`ngram`), a small model (`draft`),
+                      an EAGLE or EAGLE-3 head (`eagle`), or DeepSeek''s next-token layer (`mtp`). Default: none.'
+                  draftModel:
+                    minLength: 1
+                    type: string
+                    description: 'For `draft` and `eagle`: a hub id, or a folder that workers can see.'
+                  draftTokens:
+                    description: 'Longest draft. Each step takes the length that pays best. Default: `4`.'
+                    maximum: 8
+                    minimum: 1
+                    type: integer
                   maxRunning:
                     description: 'Most requests that a worker runs at once. Default: `512`.'
                     maximum: 4096
@@ -478,6 +496,25 @@ spec:
                         type: integer
                         description: 'Highest rank of an adapter. Default: 16, or the highest of those given with
                           `--lora`.'
+                      speculate:
+                        enum:
+                        - ngram
+                        - draft
+                        - eagle
+                        - mtp
+                        type: string
+                        description: 'Where drafts come from: the request''s own text (`ngram`), a small model (`draft`),
+                          an EAGLE or EAGLE-3 head (`eagle`), or DeepSeek''s next-token layer (`mtp`). Default:
+                          none.'
+                      draftModel:
+                        minLength: 1
+                        type: string
+                        description: 'For `draft` and `eagle`: a hub id, or a folder that workers can see.'
+                      draftTokens:
+                        description: 'Longest draft. Each step takes the length that pays best. Default: `4`.'
+                        maximum: 8
+                        minimum: 1
+                        type: integer
                       maxRunning:
                         description: 'Most requests that a worker runs at once. Default: `512`.'
                         maximum: 4096
@@ -675,6 +712,25 @@ spec:
                         type: integer
                         description: 'Highest rank of an adapter. Default: 16, or the highest of those given with
                           `--lora`.'
+                      speculate:
+                        enum:
+                        - ngram
+                        - draft
+                        - eagle
+                        - mtp
+                        type: string
+                        description: 'Where drafts come from: the request''s own text (`ngram`), a small model (`draft`),
+                          an EAGLE or EAGLE-3 head (`eagle`), or DeepSeek''s next-token layer (`mtp`). Default:
+                          none.'
+                      draftModel:
+                        minLength: 1
+                        type: string
+                        description: 'For `draft` and `eagle`: a hub id, or a folder that workers can see.'
+                      draftTokens:
+                        description: 'Longest draft. Each step takes the length that pays best. Default: `4`.'
+                        maximum: 8
+                        minimum: 1
+                        type: integer
                       maxRunning:
                         description: 'Most requests that a worker runs at once. Default: `512`.'
                         maximum: 4096
@@ -872,6 +928,25 @@ spec:
                         type: integer
                         description: 'Highest rank of an adapter. Default: 16, or the highest of those given with
                           `--lora`.'
+                      speculate:
+                        enum:
+                        - ngram
+                        - draft
+                        - eagle
+                        - mtp
+                        type: string
+                        description: 'Where drafts come from: the request''s own text (`ngram`), a small model (`draft`),
+                          an EAGLE or EAGLE-3 head (`eagle`), or DeepSeek''s next-token layer (`mtp`). Default:
+                          none.'
+                      draftModel:
+                        minLength: 1
+                        type: string
+                        description: 'For `draft` and `eagle`: a hub id, or a folder that workers can see.'
+                      draftTokens:
+                        description: 'Longest draft. Each step takes the length that pays best. Default: `4`.'
+                        maximum: 8
+                        minimum: 1
+                        type: integer
                       maxRunning:
                         description: 'Most requests that a worker runs at once. Default: `512`.'
                         maximum: 4096

@@ -11,7 +11,7 @@ RUN_WORDS = 1024
 
 
 class Rows(NamedTuple):
-    """All int32. A row's `computed` never passes its `known`."""
+    """All int32. A row's `computed` passes its `known` only while drafts are being verified."""
 
     tokens: Tensor  # [rows, max_model_len]
     pages: Tensor  # [rows, most pages]: the page table

@@ -17,7 +17,7 @@ from tandem_kernels.launch import power_of_two
 from tandem_kernels.noise import gumbel, gumbel_reference
 from tandem_kernels.rows import Rows
 
-WORDS = 16
+WORDS, FILTER_WORDS = 16, 6  # of a row's settings, and of those before the penalties
 _LAYOUT = struct.Struct("<IIiffffff28x")
 _COLDEST = 1e-6  # a lower temperature is greedy
 
@@ -86,7 +86,7 @@ def sample(logits: Tensor, rows: Rows, entries: Tensor, out: Tensor) -> None:
     )  # fmt: skip
 
 
-@triton.jit(do_not_specialize=["tokens_stride"])
+@triton.jit(do_not_specialize=["entries_ptr", "out_ptr", "tokens_stride"])
 def _sample(
     logits_ptr: tl.tensor,
     entries_ptr: tl.tensor,

@@ -5,7 +5,19 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from tandem_kernels import experts, latent_store, lora, masks, matmul, norm, rope, routing, rows, sampling
+from tandem_kernels import (
+    drafts,
+    experts,
+    latent_store,
+    lora,
+    masks,
+    matmul,
+    norm,
+    rope,
+    routing,
+    rows,
+    sampling,
+)
 from tandem_kernels.quantized import experts as packed_experts
 from tandem_kernels.quantized import matmul as packed_matmul
 
@@ -27,6 +39,8 @@ class Suite(NamedTuple):
     gather_inputs: Callable[..., None]
     sample: Callable[..., None]
     apply_masks: Callable[..., None]
+    repeat_drafts: Callable[..., None]
+    judge_drafts: Callable[..., None]
     lora_shrink: Callable[..., Tensor]
     lora_expand: Callable[..., Tensor]
 
@@ -48,6 +62,8 @@ TRITON = Suite(
     rows.gather_inputs,
     sampling.sample,
     masks.apply_masks,
+    drafts.repeat,
+    drafts.judge,
     lora.shrink,
     lora.expand,
 )
@@ -68,6 +84,8 @@ TORCH = Suite(
     rows.gather_inputs_reference,
     sampling.sample_reference,
     masks.apply_masks_reference,
+    drafts.repeat_reference,
+    drafts.judge_reference,
     lora.shrink_reference,
     lora.expand_reference,
 )

@@ -5,9 +5,11 @@ from typing import Literal
 from pydantic import Field
 
 from tandem.config.base import Settings
+from tandem.config.errors import SetupError
 
 Role = Literal["prefill", "decode", "mixed"]
 WritePolicy = Literal["through", "back", "selective"]
+MOST_DRAFT_TOKENS = 8
 
 
 class EngineSettings(Settings):
@@ -92,6 +94,17 @@ class EngineSettings(Settings):
         le=512,
         description="Highest rank of an adapter. Default: 16, or the highest of those given with `--lora`.",
     )
+    speculate: Literal["ngram", "draft", "eagle", "mtp"] | None = Field(
+        None,
+        description="Where drafts come from: the request's own text (`ngram`), a small model (`draft`), "
+        "an EAGLE or EAGLE-3 head (`eagle`), or DeepSeek's next-token layer (`mtp`). Default: none.",
+    )
+    draft_model: str | None = Field(
+        None, min_length=1, description="For `draft` and `eagle`: a hub id, or a folder that workers can see."
+    )
+    draft_tokens: int = Field(
+        4, ge=1, le=MOST_DRAFT_TOKENS, description="Longest draft. Each step takes the length that pays best."
+    )
     max_running: int = Field(512, ge=1, le=4096, description="Most requests that a worker runs at once.")
     step_tokens: int | None = Field(
         None, ge=1, description="Most tokens computed in one step. Default: 8192 on a GPU, 512 on a CPU."
@@ -105,3 +118,12 @@ class EngineSettings(Settings):
     kernel_cache: str | None = Field(
         None, description="Folder of compiled kernels, as `tandem warmup` fills it. Default: ~/.cache/tandem."
     )
+
+
+def check_speculation(engine: EngineSettings) -> None:
+    if engine.speculate in ("draft", "eagle") and not engine.draft_model:
+        raise SetupError(f"speculating with {engine.speculate} needs `engine.draftModel` (--draft-model)")
+    if engine.draft_model and engine.speculate not in ("draft", "eagle"):
+        raise SetupError("a draft model needs `engine.speculate` (--speculate) to be draft or eagle")
+    if engine.speculate and engine.pp > 1:
+        raise SetupError("a pipeline cannot speculate: leave `engine.speculate` or `engine.pp` out")

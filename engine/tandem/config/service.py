@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, ConfigDict, Field, model_validator
 
 from tandem.config.base import Settings
-from tandem.config.engine import EngineSettings, Role
+from tandem.config.engine import EngineSettings, Role, check_speculation
 from tandem.config.errors import SetupError
 from tandem.config.router import RouterSettings
 from tandem.config.sharding import Sharding
@@ -258,7 +258,7 @@ class ServiceSpec(Settings):
     def _check_merged_engines(self) -> Self:
         for role in self.pools():
             try:
-                _check_engine(self.engine_of(role))
+                check_speculation(_check_engine(self.engine_of(role)))
                 if (nodes := self.spread_of(role)[0]) > MOST_NODES:
                     raise ValueError(f"tp, pp and dp need {nodes} nodes, and a worker may have {MOST_NODES}")
             except (ValueError, SetupError) as error:

@@ -1,6 +1,6 @@
 """The families with latent attention: DeepSeek V2 and V3, and MiniCPM3.
 
-A checkpoint's layers past `num_hidden_layers`, which predict further tokens, are never asked for.
+A checkpoint's layers past `num_hidden_layers`, which predict further tokens, are for `draft_heads`.
 """
 
 import math
@@ -72,9 +72,13 @@ class Layer:
         self.feed_forward.add_to(x)
 
 
-def deepseek(config: Any, context: int, parts: Parts) -> Decoder:
+def rotary_of(config: Any, context: int, parts: Parts) -> Rotary:
     angles = rotary_angles(config, config.qk_rope_head_dim, context, parts.device)
-    rotary = Rotary(angles, neighbours=bool(getattr(config, "rope_interleave", True)))
+    return Rotary(angles, neighbours=bool(getattr(config, "rope_interleave", True)))
+
+
+def deepseek(config: Any, context: int, parts: Parts) -> Decoder:
+    rotary = rotary_of(config, context, parts)
     return Decoder(
         config, parts, lambda index: Layer(config, index, rotary, parts, mixtures.deepseek), Ends()
     )

@@ -71,12 +71,18 @@ class Order(Message):
     starts: list[int]
     counts: list[int]
     tokens: bytes
+    draft: int
+    drafted: list[int]
 
 
 class Head(Message):
     """Help to compute the logits of the last step's entries."""
 
     entries: int
+
+
+class Verified(Message):
+    """The leader broadcasts how many tokens each row has computed, without the drafts that it rejected."""
 
 
 class Score(Message):
@@ -114,6 +120,6 @@ class AdapterDone(Message):
 
 
 AdapterWork = AdapterJob | AdapterDone
-Work = Show | Order | Head | Score | Capture
+Work = Show | Order | Head | Verified | Score | Capture
 PageWork = ReadPages | WritePages | Written
 ToRank = Hello | Roster | Beat | End | Drain | Drained | Want | Work | PageWork | AdapterWork

@@ -70,11 +70,20 @@ class WholePages:
     """Stands where a worker of one rank has the uint8 tensor [pages, page_bytes]. Any thread may use it."""
 
     def __init__(
-        self, own: OwnPieces, page_shape: Sequence[int], pieces: Sequence[Piece], links: Sequence[Link]
+        self,
+        own: OwnPieces,
+        page_shape: Sequence[int],
+        pieces: Sequence[Piece],
+        links: Sequence[Link],
+        tails: Tensor,
     ) -> None:
-        """`pieces` are those of the replica's ranks, the leader's first. `links` lead to the others."""
+        """`pieces` are those of the replica's ranks, the leader's first. `links` lead to the others.
+
+        tails: uint8 [pages, bytes], the end of each page, which the leader alone holds
+        """
         self._own, self._page_shape, self._pieces, self._links = own, page_shape, pieces, links
-        self.shape = torch.Size([len(own.pool), torch.Size(page_shape).numel() * own.pool.itemsize])
+        self._tails, self._split = tails, torch.Size(page_shape).numel() * own.pool.itemsize
+        self.shape = torch.Size([len(own.pool), self._split + tails.shape[1]])
         self.device, self.is_cuda = own.pool.device, own.pool.is_cuda
         self._lock = threading.Lock()
 
@@ -106,8 +115,9 @@ class WholePages:
                 for index in asked:
                     place = pieces[index].of(whole)
                     place.copy_(own.group.receive(place.new_empty(place.shape), index))
-                for target, page in zip(tensors, _as_bytes(whole), strict=True):
-                    target.copy_(page, non_blocking=True)
+                for target, joined, page in zip(tensors, _as_bytes(whole), batch, strict=True):
+                    target[: self._split].copy_(joined, non_blocking=True)
+                    target[self._split :].copy_(self._tails[page], non_blocking=True)
 
     def write(self, pages: Sequence[int], sources: Sequence[Tensor]) -> None:
         """The reverse of `read`. Every rank has its piece when it returns."""
@@ -118,8 +128,9 @@ class WholePages:
                     link.send(WritePages(batch))
                 with own.copying():
                     whole = own.pool.new_empty(len(batch), *self._page_shape)
-                    for page, source in zip(_as_bytes(whole), tensors, strict=True):
-                        page.copy_(source, non_blocking=True)
+                    for joined, page, source in zip(_as_bytes(whole), batch, tensors, strict=True):
+                        joined.copy_(source[: self._split], non_blocking=True)
+                        self._tails[page].copy_(source[self._split :], non_blocking=True)
                     for index in range(1, len(pieces)):
                         own.group.send(pieces[index].of(whole).contiguous(), index)
                     own.put(batch, pieces[0].of(whole))

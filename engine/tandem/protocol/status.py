@@ -27,6 +27,16 @@ class Load(Struct, omit_defaults=True):
     host_hit_tokens: int = 0
 
 
+class Speculation(Struct, frozen=True):
+    """How far a worker may draft, and what it measured that to cost."""
+
+    most: int  # tokens of a draft
+    draws: int  # rows of logits in a step: one for each entry and each draft token
+    tokens: tuple[int, ...]  # some sizes of steps, ascending
+    seconds: tuple[float, ...]  # that each takes
+    draft_seconds: float  # beside that, for each token of a step's draft length
+
+
 class Capacity(Struct, frozen=True):
     """What a loaded worker can take."""
 
@@ -44,6 +54,7 @@ class Capacity(Struct, frozen=True):
     updated_at: int = 0  # orders weight updates; 0 while it has those
     updated_from: tuple[str, str] | None = None  # the last update's folder and digest, if it came from one
     adapter_slots: int = 0
+    speculation: Speculation | None = None
 
 
 class Status(Struct, tag=True):

@@ -28,11 +28,16 @@ from tandem.runner.forward import Forward, sizes_up_to
 from tandem.runner.kernel_cache import use_kernel_cache
 from tandem.runner.load import Loaded, Progress, load_model
 from tandem.runner.media import MediaBackend, media_bytes, spare_tokens
-from tandem.runner.page_layout import page_layout
+from tandem.runner.page_layout import allocate_pages, page_layout
+from tandem.runner.planner import Planner
 from tandem.runner.pooling import PoolingRunner, clip_trunk, decoder_trunk, encoder_trunk
 from tandem.runner.replica import follow, lead
 from tandem.runner.residence import Residence
-from tandem.runner.runner import BaseRunner, Planner, Runner
+from tandem.runner.runner import BaseRunner, Runner
+from tandem.runner.speculation.costs import measure_costs
+from tandem.runner.speculation.drafters import Repeater
+from tandem.runner.speculation.setup import DraftSetup, most_draws
+from tandem.runner.speculation.verifier import Verifier
 from tandem.runner.stages.base import Stage
 from tandem.runner.stages.bias import LogitBias, MinTokens
 from tandem.runner.stages.grammar import Grammars
@@ -77,7 +82,9 @@ def load_rank(model: str, settings: EngineSettings, progress: Progress, crew: Cr
     if not ranks.leads:
         crew.become_ready()
         follow(crew, decoder, capacity.step_tokens, residence, planner, progress)
-    return _generator(loaded, Layout(planner, residence, capacity), partial(lead, crew, decoder), progress)
+    return _generator(
+        loaded, Layout(planner, residence, capacity), partial(lead, crew, decoder), settings, progress
+    )
 
 
 def make_runner(loaded: Loaded, settings: EngineSettings, progress: Progress) -> BaseRunner:
@@ -93,7 +100,7 @@ def make_runner(loaded: Loaded, settings: EngineSettings, progress: Progress) ->
     def alone(capacity: Capacity, residence: Residence, planner: Planner, stages: MakePipeline) -> Runner:
         return Runner(capacity, residence, planner, stages(model))
 
-    return _generator(loaded, layout, alone, progress)
+    return _generator(loaded, layout, alone, settings, progress)
 
 
 def _lay_out(loaded: Loaded, model: Model, settings: EngineSettings, progress: Progress) -> Layout:
@@ -102,17 +109,21 @@ def _lay_out(loaded: Loaded, model: Model, settings: EngineSettings, progress: P
     device, kernels, vocab = parts.device, parts.kernels, model.vocab_size
     page_size, step_tokens = PAGE_SIZE[device.type], settings.step_tokens or STEP_TOKENS[device.type]
     rows = min(settings.max_running, step_tokens)
-    page = page_layout(parts, page_size, settings)
+    draws = most_draws(rows, step_tokens, context, settings)
+    models = [parts, loaded.draft.parts] if loaded.draft else [parts]
+    layouts = [page_layout(each, page_size, settings) for each in models]
+    page_bytes = sum(layout.nbytes for layout in layouts)
     generates = not isinstance(loaded.model, Pooled)
-    if device.type == "cuda" and generates and parts.weight_bytes > TUNED_FROM_BYTES:
-        progress("tuning kernels (seconds the first time; `tandem warmup` does it ahead)")
-        tune_products(parts, settings)
+    for each in models:
+        if device.type == "cuda" and generates and each.weight_bytes > TUNED_FROM_BYTES:
+            progress("tuning kernels (seconds the first time; `tandem warmup` does it ahead)")
+            tune_products(each, settings)
     experts = start_experts(parts)
     # Rows take memory by the context, so they are made no longer than any cache could be.
-    row_tokens = min(context, memory.free_bytes(device, settings) // page.nbytes * page_size + page_size)
+    row_tokens = min(context, memory.free_bytes(device, settings) // page_bytes * page_size + page_size)
     room = step_tokens + spare_tokens(model)
     sampled, more = vocab if ranks.leads else 1, plan_words(room, settings)
-    state = DeviceState(rows, row_tokens, page_size, room, sampled, device, kernels, more)
+    state = DeviceState(draws, row_tokens, page_size, room, sampled, device, kernels, more)
     parts.padding = state.inputs.slots
     backend = choose_backend(parts, state, page_size, settings, progress)
     adapters = None
@@ -120,25 +131,30 @@ def _lay_out(loaded: Loaded, model: Model, settings: EngineSettings, progress: P
         backend = adapted = AdapterBackend(backend, state, settings.lora_slots)
         adapters = AdapterStore(parts, loaded.whole, adapted.tiles, settings)
     media = MediaBackend(backend, model, state, parts) if isinstance(model, Seeing) else None
+    drafting = loaded.draft and DraftSetup(loaded.draft, model, state, page_size, settings, progress)
 
-    free = memory.free_bytes(device, settings) - _working_bytes(parts, vocab, rows, step_tokens)
-    free -= media_bytes(model, parts)
-    pages, longest = memory.size_cache(free, page.nbytes, page_size, context, device, settings)
+    free = memory.free_bytes(device, settings) - media_bytes(model, parts)
+    free -= sum(_working_bytes(each, vocab, draws, step_tokens) for each in models)
+    pages, longest = memory.size_cache(free, page_bytes, page_size, context, device, settings)
     pages, longest = min(ranks.each(pages)), min(ranks.each(min(longest, row_tokens)))
     if longest < context:
         log.warning("the cache holds %d tokens, so requests are limited to that, not %d", longest, context)
-    # FlashInfer may load past a request's last key, so a GPU's pages start finite. A CPU's stay untouched.
-    allocate = torch.zeros if device.type == "cuda" else torch.empty
-    pool = allocate(pages, *page.shape, dtype=page.dtype, device=device)
+    values, pools = allocate_pages(pages, layouts, device)
 
-    residence = Residence(parts, pool, loaded.origin, page_layout(loaded.whole, page_size, settings).shape)
+    whole_page = page_layout(loaded.whole, page_size, settings)
+    residence = Residence(parts, pools[0], loaded.origin, whole_page.shape, values)
     sizes = longest, vocab, page_size, pages, rows, step_tokens, TILE_TOKENS[device.type]
     capacity = Capacity(residence.fingerprint, *sizes, origin=residence.digest, stages=ranks.sharding.pp)
     residence.adapters, capacity = adapters, replace(capacity, adapter_slots=settings.lora_slots or 0)
+    if drafting:
+        model = drafting.target_model
     if media:
         model, backend, residence.encoded = media.model, media, media.encoded
         capacity = replace(capacity, abilities=Abilities(sight=media.sight))
-    planner = Planner(state, backend, Forward(model, state, pool.unbind(1)), kernels, page_size, experts)
+    planner = Planner(state, backend, Forward(model, state, pools[0].unbind(1)), kernels, page_size, experts)
+    if settings.speculate and ranks.leads:
+        drafter = drafting.drafter(pools[1]) if drafting else Repeater(state, kernels)
+        planner.sampler = Verifier(state, kernels, drafter)
     return Layout(planner, residence, capacity)
 
 
@@ -146,11 +162,13 @@ def _generator(
     loaded: Loaded,
     layout: Layout,
     make: Callable[[Capacity, Residence, Planner, MakePipeline], Runner],
+    settings: EngineSettings,
     progress: Progress,
 ) -> Runner:
     (planner, residence, capacity), vocabulary = layout, loaded.vocabulary
     assert vocabulary
     processors, vocab, device = Processors(), capacity.vocab_size, loaded.parts.device
+    draws = len(planner.state.last)
 
     def pipeline(model: Model) -> Pipeline:
         cuda, masks = device.type == "cuda", planner.kernels.apply_masks
@@ -161,14 +179,17 @@ def _generator(
             LogitBias(vocab),
             processors,
             MinTokens(vocab),
-            Grammars(Compiler(vocabulary), vocab, capacity.max_running, cuda, masks),
+            Grammars(Compiler(vocabulary), vocab, draws, cuda, masks),
         ]
-        return Pipeline(stages)
+        return Pipeline(stages, bool(settings.speculate))
 
     capacity = replace(capacity, abilities=replace(capacity.abilities, processors=processors.names))
     runner = make(capacity, residence, planner, pipeline)
     runner.warm_up(progress)
     wait([vocabulary])
+    if settings.speculate:
+        progress("timing drafts")
+        runner.capacity = replace(capacity, speculation=measure_costs(runner, settings.draft_tokens, draws))
     return runner
 
 

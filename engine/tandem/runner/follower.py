@@ -9,10 +9,10 @@ from tandem.layers.backends.base import Ints
 from tandem.layers.parts import Parts
 from tandem.models.base import Model
 from tandem.parallel.link import Link
-from tandem.parallel.messages import Head, Order, Score, Show
+from tandem.parallel.messages import Head, Order, Score, Show, Verified
 from tandem.protocol.media import Media
 from tandem.protocol.messages import Sampling
-from tandem.runner.runner import Planner
+from tandem.runner.planner import Planner
 from tandem.runner.stages.base import upload
 from tandem.scheduler.step import Admission, Step
 
@@ -33,6 +33,8 @@ class Follower:
                 self._shown[work.row] = work.media
             elif isinstance(work, Head):
                 self._planner.head(work.entries)
+            elif isinstance(work, Verified):
+                parts.ranks.tensor.broadcast_(self._planner.state.rows.computed)
             elif isinstance(work, Score):
                 self._model.head(parts.ranks.tensor.broadcast_(parts.empty(work.rows, self._model.width)))
             else:
@@ -45,6 +47,7 @@ class Follower:
             for row, computed, slot in order.admissions
         ]
         step = Step(admissions, order.pages, order.rows, order.starts, order.counts)
+        step.draft, step.drafted = order.draft, order.drafted
         self._planner.experts.between_steps()
         attend, padded, firsts = self._planner.begin(step, order.least_tokens)
         if order.tokens and ranks.is_first_stage:

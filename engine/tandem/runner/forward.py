@@ -32,7 +32,7 @@ class Forward:
         self._entry_sizes: list[int] = []
         self._bodies: dict[tuple[Attend, int], torch.cuda.CUDAGraph] = {}
         self._heads: dict[int, torch.cuda.CUDAGraph] = {}
-        self._kept: list[Tensor] = []  # from body to head
+        self.kept: list[Tensor] = []  # from body to head
         self._logits = torch.empty(0)
 
     def padded(self, tokens: int) -> int:
@@ -47,14 +47,14 @@ class Forward:
             body.replay()
         else:
             self.whole_body(attend, tokens)
-        return self._kept
+        return self.kept
 
     def whole_body(self, attend: Attend, tokens: int) -> tuple[Tensor, ...]:
         """The same op by op, which returns the result for every token: a graph keeps none of that."""
         results = self._model.body(Batch(self.inputs(tokens), self._caches, attend))
         last = self._state.last
-        self._kept = self._kept or [result.new_zeros(len(last), *result.shape[1:]) for result in results]
-        for result, kept in zip(results, self._kept, strict=True):
+        self.kept = self.kept or [result.new_zeros(len(last), *result.shape[1:]) for result in results]
+        for result, kept in zip(results, self.kept, strict=True):
             torch.index_select(result, 0, last[:tokens], out=kept[:tokens])
         return results
 
@@ -83,7 +83,7 @@ class Forward:
         """
         rows = len(self._state.last)
         self._token_sizes = sizes_up_to(min(step_tokens, graph_tokens))
-        if self._kept:  # a stage before the last has no head
+        if self.kept:  # a stage before the last has no head
             self._entry_sizes = sizes_up_to(min(rows, step_tokens))
             self._logits = self._head(self._entry_sizes[-1])
         pool = torch.cuda.graph_pool_handle()
@@ -106,7 +106,7 @@ class Forward:
             self._heads[size] = captured(lambda n: self._head(n, self._logits[:n]), size)
 
     def _head(self, entries: int, out: Tensor | None = None) -> Tensor:
-        return self._model.head(*(kept[:entries] for kept in self._kept), out=out)
+        return self._model.head(*(kept[:entries] for kept in self.kept), out=out)
 
 
 def _next_size(sizes: list[int], n: int) -> int:

@@ -18,7 +18,7 @@ class Launched:
         reports: Sequence[Callable[[], Iterable[Report]]] = (),
         rest: Callable[[], None] | None = None,
     ) -> None:
-        """sampled: [entries], in host memory. `rest` launches the sampling, if that is still to do."""
+        """sampled: [draws], in host memory. `rest` launches the sampling, if that is still to do."""
         self._sampled, self._ended, self._reports, self._rest = sampled, ended, reports, rest
 
     @property
@@ -35,7 +35,7 @@ class Launched:
         return self._rest is None and (self._ended is None or self._ended.query())
 
     def tokens(self) -> list[int]:
-        """One for each entry, meaningless where the entry has known tokens left to compute."""
+        """One for each draw: -1 after a rejected draft, and meaningless before the end of a prompt."""
         if self._ended:
             self._ended.synchronize()
         return self._sampled.tolist()

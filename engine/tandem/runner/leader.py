@@ -18,13 +18,14 @@ from tandem.layers.attention import Attend
 from tandem.layers.backends.base import Ints
 from tandem.models.base import Model
 from tandem.parallel.link import Link
-from tandem.parallel.messages import Capture, Head, Message, Order, Score, Show, Want
+from tandem.parallel.messages import Capture, Head, Message, Order, Score, Show, Verified, Want
 from tandem.parallel.ranks import Group
 from tandem.protocol.framing import encode
 from tandem.protocol.status import Capacity
 from tandem.runner.launched import Launched
+from tandem.runner.planner import Planner
 from tandem.runner.residence import Residence
-from tandem.runner.runner import Planner, Runner
+from tandem.runner.runner import Runner
 from tandem.runner.stages.base import Report
 from tandem.runner.stages.pipeline import Pipeline
 from tandem.scheduler.step import Step
@@ -45,14 +46,21 @@ def _give(followers: Sequence[Link], order: Order, step: Step) -> None:
 
 class LeadingPlanner(Planner):
     def __init__(
-        self, plain: Planner, earlier: Sequence[Link], beside: Sequence[Link], leaders: Sequence[Link]
+        self,
+        plain: Planner,
+        group: Group,
+        earlier: Sequence[Link],
+        beside: Sequence[Link],
+        leaders: Sequence[Link],
     ) -> None:
         """The followers of earlier stages and of this one, and the leaders that step with this one."""
         super().__init__(
             plain.state, plain.backend, plain.forward, plain.kernels, plain.page_size, plain.experts
         )
+        self.sampler, self._group = plain.sampler, group
         self._earlier, self._beside, self._leaders = earlier, beside, leaders
         self._announced: deque[Order] = deque()
+        self._has_drafts = False  # the step that has begun
 
     @property
     def is_called(self) -> bool:
@@ -66,7 +74,8 @@ class LeadingPlanner(Planner):
         if not (most := max([tokens, *(link.wants.get().tokens for link in self._leaders)])):
             return False
         admissions = [(admission.row, admission.computed, admission.slot) for admission in step.admissions]
-        order = Order(most, admissions, step.pages, step.rows, step.starts, step.counts, step.tokens)
+        entries = step.rows, step.starts, step.counts
+        order = Order(most, admissions, step.pages, *entries, step.tokens, step.draft, step.drafted)
         _give(self._earlier, order, step)
         self._announced.append(order)
         return True
@@ -77,11 +86,18 @@ class LeadingPlanner(Planner):
         order = self._announced.popleft()
         _give(self._beside, order, step)
         self.experts.between_steps()
+        self._has_drafts = bool(step.drafted)
         return super().begin(step, order.least_tokens)
 
-    def head(self, entries: int) -> Tensor:
-        tell(self._beside, Head(entries))
-        return super().head(entries)
+    def head(self, draws: int) -> Tensor:
+        tell(self._beside, Head(draws))
+        return super().head(draws)
+
+    def draw(self, logits: Tensor, out: Tensor) -> None:
+        super().draw(logits, out)
+        if self._has_drafts:
+            tell(self._beside, Verified())
+            self._group.broadcast_(self.state.rows.computed)
 
     def capture(self, step_tokens: int, progress: Callable[[str], None]) -> None:
         tell([*self._earlier, *self._beside], Capture())

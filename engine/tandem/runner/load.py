@@ -9,7 +9,7 @@ import torch
 import triton
 from llguidance import LLTokenizer
 
-from tandem.config.engine import EngineSettings
+from tandem.config.engine import EngineSettings, check_speculation
 from tandem.config.errors import SetupError
 from tandem.config.sharding import Sharding
 from tandem.layers.formats import choose_format
@@ -25,6 +25,7 @@ from tandem.runner.cuts import measure_rank
 from tandem.runner.kernel_cache import use_kernel_cache
 from tandem.runner.page_layout import check_cache_type
 from tandem.runner.residence import Origin, open_checkpoint
+from tandem.runner.speculation.load import Draft, Target, check_draft, load_draft
 from tandem.runner.stages.grammar_compiler import load_vocabulary
 from tandem.weights.checkpoint import has_own_head
 from tandem.weights.source import model_folder
@@ -41,12 +42,14 @@ class Loaded(NamedTuple):
     origin: Origin
     vocabulary: "Future[LLTokenizer] | None"  # for grammars, if the rank samples
     whole: Parts  # the measures of the model on one rank
+    draft: Draft | None = None  # if the rank samples
 
 
 def load_model(name: str, settings: EngineSettings, progress: Progress, ranks: Ranks | None = None) -> Loaded:
     ranks = ranks or Ranks()
     if Sharding.of(settings) != ranks.sharding:
         raise SetupError("this runs on one rank: leave --tp, --pp, --dp and --ep out, or use `tandem serve`")
+    check_speculation(settings)
     device = choose_device(settings)
     if device.type == "cuda":
         use_kernel_cache(settings.kernel_cache)
@@ -66,6 +69,7 @@ def load_model(name: str, settings: EngineSettings, progress: Progress, ranks: R
     unsplit, whole = measure(Ranks())
     check_adaptable(unsplit, config, settings)
     check_cache_type(whole, settings)
+    check_draft(Target(unsplit, config, folder, whole), settings)
     if settings.quantization and not any(target.dtype == torch.uint8 for target in whole.targets.values()):
         raise SetupError(
             "none of this model's matrices can be quantised: leave `engine.quantization` (--quantization) out"
@@ -93,10 +97,12 @@ def load_model(name: str, settings: EngineSettings, progress: Progress, ranks: R
     if softmaxes := [layer.softmax for layer in whole.attentions]:
         rope = getattr(config, "rope_parameters", None) or {}
         meaning += (sorted(rope.items()), getattr(config, "rms_norm_eps", None), softmaxes)
-    origin = Origin(
-        folder, stored.digest, frozenset(stored.tensors.keys() - parts.targets.keys()), str(meaning)
+    draft = (
+        load_draft(Target(model, config, folder, parts), context, settings, progress) if ranks.leads else None
     )
-    return Loaded(model, parts, context, origin, vocabulary, whole)
+    unused = frozenset(stored.tensors.keys() - parts.targets.keys())
+    origin = Origin(folder, stored.digest, unused, str(meaning), draft.digest if draft else "")
+    return Loaded(model, parts, context, origin, vocabulary, whole, draft)
 
 
 def _context(make: Make | PooledMaker, config: Any, settings: EngineSettings) -> int:

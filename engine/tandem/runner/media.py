@@ -103,13 +103,8 @@ class MediaBackend:
                 write(model.shifts, shifts[:, 0])
             return attend
 
-        positions = None
-        if model.mrope:
-            shifts[:used] += (np.arange(used) + np.repeat(entries.starts - entries.firsts, entries.counts))[
-                :, None
-            ]
-            positions = upload(shifts.astype(np.int64), self._device)
-        model.shown = Shown(self._rows(seen) if self._embeds else [], positions)
+        by_axis = upload(shifts.astype(np.int64), self._device) if model.mrope else None
+        model.shown = Shown(self._rows(seen) if self._embeds else [], by_axis)
         if not self.sight.whole:
             return partial(attend)  # for which there is no graph
         blocks = [Block(one.first, one.start, one.end, upload(pages[one.row], self._device)) for one in seen]

@@ -1,9 +1,11 @@
 """The shape and type of a page: [layers, planes, kv heads, rows, width]. See `tandem_kernels.cache`."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from tandem.config.engine import EngineSettings
 from tandem.config.errors import SetupError
@@ -17,8 +19,12 @@ class PageLayout(NamedTuple):
     dtype: torch.dtype
 
     @property
+    def values(self) -> int:
+        return math.prod(self.shape)
+
+    @property
     def nbytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
+        return self.values * self.dtype.itemsize
 
 
 def page_layout(parts: Parts, page_size: int, settings: EngineSettings) -> PageLayout:
@@ -27,6 +33,18 @@ def page_layout(parts: Parts, page_size: int, settings: EngineSettings) -> PageL
     if settings.kv_cache_dtype == "fp8":
         rows, dtype = fp8_rows(page_size, width), torch.uint8
     return PageLayout((len(parts.attentions), planes, kv_heads, rows, width), dtype)
+
+
+def allocate_pages(
+    count: int, layouts: Sequence[PageLayout], device: torch.device
+) -> tuple[Tensor, list[Tensor]]:
+    """Pages that hold each layout in turn: [pages, values], and the view of each, [pages, *its shape]."""
+    # FlashInfer may load past a request's last key, so a GPU's pages start finite. A CPU's stay untouched.
+    allocate, sizes = torch.zeros if device.type == "cuda" else torch.empty, [each.values for each in layouts]
+    pages = allocate(count, sum(sizes), dtype=layouts[0].dtype, device=device)
+    return pages, [
+        part.unflatten(1, each.shape) for part, each in zip(pages.split(sizes, 1), layouts, strict=True)
+    ]
 
 
 def check_cache_type(parts: Parts, settings: EngineSettings) -> None:

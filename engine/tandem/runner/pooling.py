@@ -17,8 +17,9 @@ from tandem.models.vision.clip import Clip
 from tandem.protocol.options import Options, Result
 from tandem.protocol.status import Capacity
 from tandem.runner.launched import Launched
+from tandem.runner.planner import Planner
 from tandem.runner.residence import Residence
-from tandem.runner.runner import BaseRunner, Planner
+from tandem.runner.runner import BaseRunner
 from tandem.runner.stages.base import Report, Wish, download, rows_of, upload
 from tandem.scheduler.request import Request
 from tandem.scheduler.step import Step

@@ -12,8 +12,8 @@ from tandem.parallel.pages import OwnPieces, Piece, WholePages
 from tandem.protocol.status import Capacity
 from tandem.runner.follower import Follower
 from tandem.runner.leader import Leader, LeadingPlanner, Scoring
+from tandem.runner.planner import Planner
 from tandem.runner.residence import Residence
-from tandem.runner.runner import Planner
 from tandem.runner.stages.pipeline import Pipeline
 
 
@@ -31,9 +31,11 @@ def lead(
     beside, earlier = followers[: sharding.tp - 1], followers[sharding.tp - 1 :]
     leaders = [crew.links[rank] for rank in crew.leaders if rank != crew.rank and sharding.ep > 1]
     scoring = Scoring(model, ranks.tensor, beside)
-    leader = Leader(capacity, residence, LeadingPlanner(planner, earlier, beside, leaders), pipeline(scoring))
+    leading = LeadingPlanner(planner, ranks.tensor, earlier, beside, leaders)
+    leader = Leader(capacity, residence, leading, pipeline(scoring))
     if followers:
-        pages = WholePages(OwnPieces(residence.pool, ranks.pages), residence.page_shape, pieces, followers)
+        own = OwnPieces(residence.pool, ranks.pages)
+        pages = WholePages(own, residence.page_shape, pieces, followers, residence.draft_pages)
         pages.warm_up()
         leader.pages = pages
     return leader
@@ -57,7 +59,7 @@ def follow(
 def _pieces(residence: Residence) -> list[Piece]:
     """Each member's piece of a page. Every rank has to ask."""
     ranks, (_, own_layers, _, own_heads, *_) = residence.parts.ranks, residence.pool.shape
-    if len(set(ranks.each(int(residence.fingerprint[:15], 16)))) > 1:
+    if len(set(ranks.each(int(residence.model_fingerprint[:15], 16)))) > 1:
         raise SetupError("the worker's nodes differ in their weights or settings: give each the same")
     sharding, layers, heads = ranks.sharding, ranks.each(own_layers), residence.page_shape[2]
     firsts = [0, *accumulate(layers[sharding.rank(stage, 0, 0)] for stage in range(sharding.pp))]

@@ -55,11 +55,24 @@ class Origin(NamedTuple):
     digest: str
     unused: frozenset[str]  # tensors that it has and the model does without
     meaning: str  # all beside the weights that decides what a page's bytes mean
+    draft: str = ""  # names the draft model, if pages hold its keys and values too
 
 
 class Residence:
-    def __init__(self, parts: Parts, pool: Tensor, origin: Origin, page_shape: tuple[int, ...] = ()) -> None:
-        """`page_shape` is that of a whole page, where `pool` has only a piece of each."""
+    def __init__(
+        self,
+        parts: Parts,
+        pool: Tensor,
+        origin: Origin,
+        page_shape: tuple[int, ...] = (),
+        pages: Tensor | None = None,
+    ) -> None:
+        """`page_shape` is that of a whole page, where `pool` has only a piece of each.
+
+        pages: [pages, values], where each has a draft model's keys and values after those in `pool`
+        """
+        self.pages = (pool.flatten(1) if pages is None else pages).view(torch.uint8)
+        self.draft_pages = self.pages[:, pool[0].nbytes :]
         self.page_shape = page_shape or tuple(pool.shape[1:])
         self.parts, self.pool, self.digest = parts, pool, origin.digest
         self.unused = origin.unused | {"lm_head.weight"}  # a trainer sends it even where it is tied
@@ -73,6 +86,14 @@ class Residence:
 
     @property
     def fingerprint(self) -> str:
+        own, draft = self.model_fingerprint, self._origin.draft
+        return (
+            xxhash.xxh3_128_hexdigest(f"{own} {draft} {self.draft_pages.shape[1]}".encode()) if draft else own
+        )
+
+    @property
+    def model_fingerprint(self) -> str:
+        """Without the draft model, so the same on all of a worker's ranks."""
         return xxhash.xxh3_128_hexdigest(f"{self.digest} {self._origin.meaning} {self.page_shape}".encode())
 
     @property
@@ -114,7 +135,7 @@ class Residence:
         for name, copy in self._parked.items():
             self._buffers[name].copy_(copy)
         if self.pool.is_cuda:
-            self.pool.zero_()  # as at the start
+            self.pages.zero_()  # as at the start
         self._parked = {}
 
     def synchronize(self) -> None:

@@ -4,29 +4,24 @@ import itertools
 from collections.abc import Callable, Iterable
 from functools import partial
 
-import numpy as np
 import torch
 from prometheus_client.core import Metric
 from torch import Tensor
 
-from tandem.layers.attention import Attend
-from tandem.layers.backends.base import Backend, Entries, Ints
-from tandem.parallel.experts.setup import ExpertLayers
+from tandem.layers.backends.base import Ints
 from tandem.parallel.pages import Pages
 from tandem.protocol.messages import Sampling
 from tandem.protocol.options import Options
 from tandem.protocol.status import Capacity
-from tandem.runner.forward import Forward
 from tandem.runner.launched import Launched
+from tandem.runner.planner import Planner
 from tandem.runner.residence import Residence
 from tandem.runner.stages.base import Entry
 from tandem.runner.stages.pipeline import Pipeline, Route
-from tandem.runner.state import DeviceState
 from tandem.runner.updates import Update
 from tandem.scheduler.request import Request
 from tandem.scheduler.step import Admission, Step
 from tandem.scheduler.task import InvalidRequest, Task
-from tandem_kernels.suite import Suite
 
 
 class BaseRunner:
@@ -35,9 +30,8 @@ class BaseRunner:
     def __init__(self, capacity: Capacity, residence: Residence) -> None:
         self.capacity, self.residence = capacity, residence
         self.update: Update | None = None  # new weights that are not in place yet
-        pool = residence.pool
-        self.pages: Pages = pool.flatten(1).view(torch.uint8)  # [pages, bytes]: all that a tier knows
-        self.stream = torch.cuda.current_stream() if pool.is_cuda else None
+        self.pages: Pages = residence.pages  # all that a tier knows
+        self.stream = torch.cuda.current_stream() if self.pages.is_cuda else None
 
     def prepare(self, request: Request, options: Options) -> Task:
         raise NotImplementedError
@@ -59,67 +53,6 @@ class BaseRunner:
         return ()
 
 
-class Planner:
-    """Puts a step's changes, plan and inputs on the device."""
-
-    def __init__(
-        self,
-        state: DeviceState,
-        backend: Backend,
-        forward: Forward,
-        kernels: Suite,
-        page_size: int,
-        experts: ExpertLayers,
-    ):
-        self.state, self.backend, self.forward, self.kernels = state, backend, forward, kernels
-        self.page_size, self.experts = page_size, experts
-
-    def begin(self, step: Step, least_tokens: int = 0) -> tuple[Attend, int, Ints]:
-        """Returns the step's attention, its padded size, and the index of each entry's first token."""
-        state = self.state
-        for admission in step.admissions:
-            state.admit(admission)
-        for row, first, pages in step.pages:
-            state.add_pages(row, first, pages)
-
-        rows, starts, counts = np.array([step.rows, step.starts, step.counts], np.int32)
-        order = np.argsort(-counts, kind="stable")
-        ends = np.cumsum(counts[order], dtype=np.int32)
-        entries = Entries(rows[order], starts[order], counts[order], ends - counts[order])
-        used = int(ends[-1]) if step.rows else 0
-        padded = self.forward.padded(max(used, least_tokens))
-
-        table = np.empty((len(rows), 3), np.int32)
-        table[:, 0], table[order, 1], table[:, 2] = rows, entries.firsts, counts
-        last = np.zeros(min(padded, len(state.last)), np.int32)
-        last[order] = ends - 1
-        state.write(state.entries, table.ravel())
-        state.write(state.last, last)
-        attend = self.backend.plan(entries, state.host_pages, padded, state.write)
-        state.flush()
-
-        inputs = self.forward.inputs(padded)
-        self.kernels.gather_inputs(state.rows, state.entries[: len(rows)], self.page_size, inputs, used)
-        return attend, padded, table[:, 1]
-
-    def head(self, entries: int) -> Tensor:
-        return self.forward.head(entries)
-
-    def capture(self, step_tokens: int, progress: Callable[[str], None]) -> None:
-        """On a step of padding alone, which can run at any size and writes no page."""
-        state = self.state
-        self.backend.plan(Entries(*np.zeros((4, 0), np.int32)), state.host_pages, step_tokens, state.write)
-        state.flush()
-        state.last.zero_()
-        state.inputs.slots.fill_(-1)
-        self.forward.capture(
-            self.backend.replayable,
-            step_tokens,
-            self.experts.graph_tokens,
-            lambda share: progress(f"capturing graphs, {share:.0%}"),
-        )
-
-
 class Runner(BaseRunner):
     """For a model that generates."""
 
@@ -128,9 +61,9 @@ class Runner(BaseRunner):
     ) -> None:
         super().__init__(capacity, residence)
         self._planner, self._pipeline = planner, pipeline
-        self._state, self._forward, self._kernels = planner.state, planner.forward, planner.kernels
+        self._forward = planner.forward
         cuda = self.pages.is_cuda
-        shape = capacity.stages + 2, -(-capacity.max_running // 4) * 4
+        shape = capacity.stages + 2, -(-len(planner.state.last) // 4) * 4
         results = torch.zeros(shape, dtype=torch.int32, pin_memory=cuda)
         self._results = itertools.cycle([(out, torch.cuda.Event() if cuda else None) for out in results])
 
@@ -144,37 +77,36 @@ class Runner(BaseRunner):
         return self._launch_by(route, step) if route else self.sample(self.forward(step))
 
     def forward(self, step: Step) -> Tensor:
-        """Returns logits [entries, vocabulary], good until the next step."""
+        """Returns logits [draws, vocabulary], good until the next step."""
         attend, padded, _ = self._planner.begin(step)
         self._forward.body(attend, padded)
-        return self._planner.head(len(step.rows))
+        return self._planner.head(step.draws)
 
     def sample(self, logits: Tensor) -> Launched:
         """End the step that `forward` began."""
         out, ended = next(self._results)
-        entries = logits.shape[0]
-        self._kernels.sample(logits, self._state.rows, self._state.entries[:entries], out)
+        self._planner.draw(logits, out)
         if ended:
             ended.record()
-        return Launched(out[:entries], ended)
+        return Launched(out[: len(logits)], ended)
 
     def _launch_by(self, route: Route, step: Step) -> Launched:
         attend, padded, firsts = self._planner.begin(step)
+        drafts = self._planner.sampler.fetch_drafts()
         if route.reads_within:
             route.read(partial(_within, self._forward.whole_body(attend, padded), firsts))
         else:
             route.read(partial(_at_end, self._forward.body(attend, padded)))
-        entries = len(step.rows)
-        logits = self._planner.head(entries)
+        logits = self._planner.head(step.draws)
         out, ended = next(self._results)
 
         def rest() -> None:
-            self._kernels.sample(route.shape(logits), self._state.rows, self._state.entries[:entries], out)
+            self._planner.draw(route.shape(logits, drafts(), out), out)
             route.follow_sampling()
             if ended:
                 ended.record()
 
-        launched = Launched(out[:entries], ended, route.step.reports, rest)
+        launched = Launched(out[: step.draws], ended, route.step.reports, rest)
         if not route.needs_tokens:
             launched.sample()
         return launched
@@ -197,7 +129,7 @@ class Runner(BaseRunner):
         self.launch(self._trial(min(step_tokens, self.capacity.max_model_len - 1))).tokens()
 
     def cool_down(self) -> None:
-        self._forward.drop_graphs()
+        self._planner.drop_graphs()
 
     def metrics(self) -> Iterable[Metric]:
         return self._planner.experts.metrics()

@@ -65,12 +65,14 @@ class DeviceState:
             sampling=self.words(rows * sampling.WORDS).view(rows, -1),
             seen=torch.empty(rows, vocab, dtype=torch.int32, device=device),
         )
+        # The drafted entries follow once more.
         self.entries = self.words(rows * 3).view(rows, 3)  # row, first token in the step, tokens
-        self.last = self.words(rows)  # each entry's last token in the step
+        self.last = self.words(rows)  # the token in the step that each row of logits follows
         self.inputs = Inputs(*torch.zeros(3, -(-step_tokens // 16) * 16, dtype=torch.int32, device=device))
         self.host_pages: Ints = np.zeros((rows, pages), np.int32)
         self.slots: Ints = np.zeros(rows, np.int32)  # of each row's adapter, on the host
         self.arrived: dict[int, tuple[Media, ...]] = {}  # by row, until `runner.media` takes them
+        self.holds_cached_tokens = False  # in the rows too, though no step computes them
         self._queued: list[tuple[int, Ints]] = []
         self._packets = itertools.cycle([Packet(device) for _ in range(3)])
 
@@ -91,7 +93,8 @@ class DeviceState:
         penalties = (wanted.presence_penalty, wanted.frequency_penalty, wanted.repetition_penalty)
         packed = sampling.pack(key, wanted.temperature, wanted.top_k, wanted.top_p, wanted.min_p, *penalties)
         known = len(tokens) + (not admission.generates)  # a token that is never computed keeps sampling away
-        self.write(rows.tokens, tokens[computed:], row * rows.tokens.shape[1] + computed)
+        first = 0 if self.holds_cached_tokens else computed
+        self.write(rows.tokens, tokens[first:], row * rows.tokens.shape[1] + first)
         self.write(rows.known, np.array([known], np.int32), row)
         self.write(rows.computed, np.array([computed], np.int32), row)
         self.write(rows.sampling, np.frombuffer(packed, "<i4"), row * sampling.WORDS)

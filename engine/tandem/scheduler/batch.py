@@ -16,6 +16,8 @@ class Batch:
     chunks: list[tuple[Request, int]] = field(default_factory=list)  # the other entries, and where they end
     prompt_tokens: int = 0  # that those compute
     pixels: int = 0  # of the pictures and videos that begin in those
+    draft: int = 0  # as in the step
+    drafted: list[int] = field(default_factory=list)
     leaving: list[Request] = field(default_factory=list)  # their pages are released when this step ends
     then: list[Callable[[], None]] = field(default_factory=list)
 

@@ -39,7 +39,7 @@ class Client:
 class Request:
     id: int
     client: Client
-    tokens: "array[int]"  # those that the host knows; the device may be one ahead
+    tokens: "array[int]"  # those that the host knows; the device may be a step ahead
     prompt_len: int
     max_len: int  # it ends when it has this many tokens; or, if its prompt has, once that is computed
     sampling: Sampling
@@ -62,6 +62,7 @@ class Request:
     row: int = NO_ROW
     slot: int = NO_SLOT  # of its adapter, on the device
     check_at: int = 0  # decoding needs no thought until `computed` gets here
+    acceptance: float | None = None  # the chance of its next draft token, once it has had one
     started: bool = False
     ended: bool = False
 

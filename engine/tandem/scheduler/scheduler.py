@@ -332,12 +332,15 @@ class Scheduler(Paging):
             self._vacate(victim)
             if victim is request:
                 return False
+        self._add_page(request, step)
+        self._set_check(request)
+        return True
+
+    def _add_page(self, request: Request, step: Step) -> None:
         self.advance(request, request.computed)
         page = self.pool.allocate(1)
         step.pages.append((request.row, len(request.pages), page))
         request.pages += page
-        self._set_check(request)
-        return True
 
     def _vacate(self, request: Request) -> None:
         """Take its row now, and its pages once no step uses them."""

@@ -37,6 +37,9 @@ class Step:
 
     In each layer every entry writes its pages before any entry attends, so an entry may read pages that an
     earlier step, or another entry of this one, computes.
+
+    The last `draft` tokens of a drafted entry are drafts, which the device proposes. A start may then be too
+    high in the next step, by the drafts that were rejected. The device knows the true one.
     """
 
     admissions: list[Admission] = field(default_factory=list)
@@ -46,3 +49,10 @@ class Step:
     starts: list[int] = field(default_factory=list)
     counts: list[int] = field(default_factory=list)
     tokens: bytes = b""  # only for a pipeline: what the entries compute, one after another
+    draft: int = 0
+    drafted: list[int] = field(default_factory=list)  # entries
+
+    @property
+    def draws(self) -> int:
+        """Rows of logits: one for each entry, then one after each first draft, each second, and so on."""
+        return len(self.rows) + self.draft * len(self.drafted)

@@ -23,6 +23,10 @@ class Task(Protocol):
     def step_tokens(self) -> int:
         """The most tokens that a step may compute from this request's entry on, to bound their results."""
 
+    @property
+    def takes_drafts(self) -> bool:
+        """Whether its next step may draw several tokens."""
+
     def may_draw(self) -> bool:
         """Whether its next token can be scheduled. Asked after each `Request.check_next`, until true."""
 

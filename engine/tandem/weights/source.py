@@ -2,6 +2,7 @@
 
 import glob
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ WEIGHT_FILES = ["model*.safetensors"]
 OTHER_FILES = ["onnx/*", "original/*", "openvino/*", "coreml/*", "runs/*"]
 
 
-def model_folder(model: str, weights: bool) -> Path:
+def model_folder(model: str, weights: bool, also: Sequence[str] = ()) -> Path:
     """The folder that holds `model`, fetched from the hub if need be. Without `weights`, it may lack them."""
     folder = Path(model).expanduser()
     if not folder.is_dir():
@@ -23,7 +24,7 @@ def model_folder(model: str, weights: bool) -> Path:
             raise SetupError(f"model {model!r} is a file: name the folder that holds it and its config.json")
         if model.startswith(("/", ".", "~")):
             raise SetupError(f"model folder {model!r} does not exist")
-        folder = _download(model, TEXT_FILES + WEIGHT_FILES if weights else TEXT_FILES)
+        folder = _download(model, [*TEXT_FILES, *WEIGHT_FILES, *also] if weights else TEXT_FILES)
     if not (folder / "config.json").is_file():
         raise SetupError(
             f"model {model!r} has no config.json: Tandem reads checkpoints in transformers' format, "
@@ -53,6 +54,15 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise SetupError(f"cannot read {path}: it holds no JSON object")
     return content
+
+
+def tokenizer_json(folder: Path) -> str:
+    """The text of its tokenizer.json, or what transformers makes of its other files."""
+    if (folder / "tokenizer.json").is_file():
+        return (folder / "tokenizer.json").read_text("utf-8")
+    from transformers import AutoTokenizer
+
+    return str(AutoTokenizer.from_pretrained(folder, trust_remote_code=False).backend_tokenizer.to_str())
 
 
 def _download(model: str, files: list[str]) -> Path:

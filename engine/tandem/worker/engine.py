@@ -19,6 +19,7 @@ from tandem.scheduler.adapters import AdapterSlots
 from tandem.scheduler.pipelined import PipelinedScheduler
 from tandem.scheduler.request import Client, Request
 from tandem.scheduler.scheduler import Scheduler
+from tandem.scheduler.speculating import SpeculatingScheduler
 from tandem.scheduler.step import Step
 from tandem.scheduler.task import InvalidRequest, Redraw, Task
 from tandem.tiers.speed import Speed
@@ -60,10 +61,16 @@ class StepRunner(Protocol):
         """There is no step to launch. True if it had work for the worker's other ranks all the same."""
 
 
+def _scheduler_for(capacity: Capacity) -> Scheduler:
+    if capacity.stages > 1:
+        return PipelinedScheduler(capacity)
+    return SpeculatingScheduler(capacity) if capacity.speculation else Scheduler(capacity)
+
+
 class Engine:
     def __init__(self, runner: StepRunner) -> None:
         self.capacity = runner.capacity
-        self.scheduler = (PipelinedScheduler if self.capacity.stages > 1 else Scheduler)(self.capacity)
+        self.scheduler = _scheduler_for(self.capacity)
         if self.capacity.adapter_slots and (store := cast("Runner", runner).residence.adapters):
             self.scheduler.adapters = AdapterSlots(store, self.capacity.adapter_slots)
         self.depth = self.capacity.stages + 1  # the most steps in flight
@@ -160,6 +167,9 @@ class Engine:
         yield counter("cache_hit_tokens", "Prompt tokens found in any tier here.", scheduler.cached_tokens)
         yield counter("generated_tokens", "Output tokens.", scheduler.generated_tokens)
         yield counter("preemptions", "Times that a request lost its pages to another.", scheduler.preemptions)
+        if isinstance(scheduler, SpeculatingScheduler):
+            yield counter("draft_tokens", "Draft tokens that were verified.", scheduler.draft_tokens)
+            yield counter("accepted_draft_tokens", "Draft tokens that were right.", scheduler.accepted_tokens)
         yield counter("steps", "Steps that have ended.", sum(self._step_seconds.counts))
         yield histogram("step_seconds", "Time that a step took.", self._step_seconds)
         yield histogram("time_to_first_token_seconds", "From arrival to first token here.", self._first_token)

@@ -17,7 +17,7 @@ class Entries(NamedTuple):
     """A step's entries in the order of their tokens, which is longest entry first."""
 
     rows: Ints
-    starts: Ints  # position of the first token
+    starts: Ints  # position of the first token; for a short entry, perhaps only an upper bound
     counts: Ints
     firsts: Ints  # index of the first token in the step
 

@@ -39,12 +39,13 @@ def choose_backend(
 ) -> Backend:
     plain = settings.attention == "torch" or parts.kernels is TORCH
     first, pages = parts.attentions[0], state.rows.pages
+    reference = PlainBackend(pages, state.inputs.positions)
     if not isinstance(first, LatentAttention):
-        return PlainBackend(pages) if plain else _paged(parts, state, page_size, settings, progress)
+        return reference if plain else _paged(parts, state, page_size, settings, progress)
 
     shape, room = first.latent_shape, len(state.inputs.tokens)
     if plain:
-        return LatentBackend(PlainBackend(pages), TORCH_PIECES, shape, pages, room)
+        return LatentBackend(reference, TORCH_PIECES, shape, pages, room)
     heads = first.shape._replace(head_dim=shape.rank)
     absorbed = AbsorbedTriton(heads, page_size, state.rows, state.inputs, state.words)
     pieces = _from_flashinfer(

@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tandem.config.engine import MOST_DRAFT_TOKENS
 from tandem.layers.attention import Attend, HeadShape
 from tandem.layers.backends.base import Backend, Entries, Ints, Write
 from tandem.layers.backends.triton import TritonBackend
@@ -69,9 +70,12 @@ class LatentBackend:
             room,
         )
         _, rank, plain, _, value = shape
-        # Expanding a key costs as much as so many tokens save on it. A chunk must also fill the device.
+        # Expanding a key costs as much as so many tokens save on it. A chunk must also fill the device,
+        # and be longer than any entry with drafts, whose true start the host does not know.
         even = rank * (plain + value) // max(1, 2 * rank - plain - value)
-        self.long_chunk = max(even * 3 // 2, 64 * processors(pages.device) // shape.heads)
+        self.long_chunk = max(
+            even * 3 // 2, 64 * processors(pages.device) // shape.heads, MOST_DRAFT_TOKENS + 2
+        )
         self._replayed = {inner: partial(self._attend, inner, []) for inner in absorbed.replayable}
         self.replayable: dict[Attend, int] = {
             self._replayed[inner]: most for inner, most in absorbed.replayable.items()

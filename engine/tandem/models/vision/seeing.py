@@ -15,7 +15,7 @@ class Shown(NamedTuple):
     """The pictures of one step."""
 
     rows: list[tuple[int, Tensor]]  # from this token of the step on: [tokens, width]
-    positions: Tensor | None  # [tokens of the step, 3], under M-RoPE
+    shifts: Tensor | None  # under M-RoPE: [tokens of the step, 3], from index to position on each axis
 
 
 class Seeing:
@@ -38,7 +38,7 @@ class Seeing:
     def body(self, batch: Batch) -> tuple[Tensor, ...]:
         shown, self.shown = self.shown, None
         if self.mrope:
-            batch = self._turned(batch, self.mrope, shown.positions if shown else None)
+            batch = self._turned(batch, self.mrope, shown.shifts if shown else None)
         if not (shown and shown.rows):
             return self._language.body(batch)
         x = self._language.embed(batch)
@@ -46,10 +46,11 @@ class Seeing:
             x[first : first + len(rows)] = rows
         return self._language.body(batch, x)
 
-    def _turned(self, batch: Batch, mrope: MRope, positions: Tensor | None) -> Batch:
+    def _turned(self, batch: Batch, mrope: MRope, by_axis: Tensor | None) -> Batch:
         """Only rope reads a batch's positions. Attention's masks have their own."""
         inputs, tokens = batch.inputs, len(batch.inputs.tokens)
-        if positions is None:
+        if by_axis is None:
             return batch._replace(inputs=inputs._replace(positions=inputs.positions + self.shifts[:tokens]))
-        each = torch.arange(tokens, dtype=torch.int32, device=positions.device)
-        return batch._replace(inputs=inputs._replace(positions=each), angles=mrope.angles(positions))
+        each = torch.arange(tokens, dtype=torch.int32, device=by_axis.device)
+        angles = mrope.angles(by_axis + inputs.positions[:, None])
+        return batch._replace(inputs=inputs._replace(positions=each), angles=angles)

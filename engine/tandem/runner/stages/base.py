@@ -29,6 +29,10 @@ class Wish:
     def __init__(self, request: Request) -> None:
         self.request = request
 
+    @property
+    def takes_drafts(self) -> bool:
+        return True
+
     def ready(self) -> bool:
         return True
 
@@ -40,12 +44,13 @@ W = TypeVar("W", bound=Wish)
 
 
 class Entry(NamedTuple):
-    """A request's part in one step."""
+    """A request's part in one step. `Stage.shape` gets one more for each of its draft tokens, in order."""
 
     place: int  # among the step's entries, and so in its logits
     row: int
     start: int  # positions
     end: int  # also that of the token that it draws, if it draws one
+    draft: int | None = None  # the draft token before `end`. If that is rejected, nothing is drawn here
 
 
 @dataclass(slots=True)
@@ -54,7 +59,8 @@ class Pass:
 
     # The body's result for some of an entry's positions, as copies that the model may change.
     states: Callable[[Entry, int, int], tuple[Tensor, ...]] = field(init=False)
-    logits: Tensor = field(init=False)  # [entries, vocabulary]; a stage may change or replace it
+    logits: Tensor = field(init=False)  # [draws, vocabulary]; a stage may change or replace it
+    drawn: Tensor = field(init=False)  # [draws], for reports: -1 after a rejected draft
     afterwards: list[Callable[[], None]] = field(default_factory=list)  # launched right after the sampling
     reports: list[Callable[[], Iterable[Report]]] = field(default_factory=list)
     void: set[Request] = field(default_factory=set)  # what is drawn for these does not count

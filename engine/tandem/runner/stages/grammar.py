@@ -1,7 +1,7 @@
 """Structured output. llguidance computes each entry's mask while the step's forward pass runs.
 
 A matcher is brought up to date from its request's own tokens just before each mask. That one rule covers the
-usual step, the first token of a split request, and preemption.
+usual step, the first token of a split request, and preemption. The masks after drafts come from a copy.
 
 An ambiguous grammar can take a third of a second for one mask, with no warning. So a matcher in the batch
 gives up early. That token is drawn again, and from then on the request's masks are made aside, while it sits
@@ -12,6 +12,7 @@ soon come back. A grammar that is known to be slow, from compiling it or an earl
 import os
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import zip_longest
 from time import monotonic
 
 import numpy as np
@@ -74,8 +75,12 @@ class Constrained(Wish):
         last_is_known = len(self.request.tokens) > self.request.computed
         return last_is_known and self._mask_aside().done()
 
+    @property
+    def takes_drafts(self) -> bool:
+        return not self.masks_aside
+
     def unseen(self) -> list[int]:
-        """The tokens that the matcher must consume now: at most one, since each follows a mask."""
+        """The tokens that the matcher must consume now: those of one step."""
         tokens = self.request.tokens[self.consumed :].tolist()
         self.consumed += len(tokens)
         return tokens
@@ -121,18 +126,20 @@ class Grammars(Stage[Constrained]):
         return Constrained(request, self._compiler, options.grammar, self._aside)
 
     def shape(self, entries: list[tuple[Constrained, Entry]], step: Pass) -> None:
-        count, batch = len(entries), []
-        for index, (wish, _) in enumerate(entries):
-            if wish.masks_aside:
+        count, batch, drafts = len(entries), [], {}
+        for index, (wish, entry) in enumerate(entries):
+            if entry.draft is not None:
+                drafts[index] = entry.draft
+            elif wish.masks_aside:
                 self._masks.numpy()[index] = np.frombuffer(wish.take_mask(), np.int32, self._masks.shape[1])
             else:
                 batch.append((wish, index))
         if batch:
-            self._compute(batch, count)
+            self._compute(batch, drafts, count, step)
         self._places.numpy()[:count] = [entry.place for _, entry in entries]
         self._apply_masks(step.logits, self._masks[:count], self._places[:count])
 
-        for wish, _ in entries:
+        for wish in dict.fromkeys(wish for wish, _ in entries):
             if wish.matcher.is_error():
                 self._recover(wish, step)
             elif wish.masks_aside:
@@ -146,13 +153,48 @@ class Grammars(Stage[Constrained]):
             self._compiler.forget(wish.grammar)
             step.fail(wish.request, f"the grammar cannot go on: {problem_of(wish.matcher)}")
 
-    def _compute(self, batch: list[tuple[Constrained, int]], count: int) -> None:
-        """Each wish's mask goes to its index among the first `count`."""
-        started, masks = monotonic(), self._masks
-        if unseen := [(wish.matcher, token) for wish, _ in batch for token in wish.unseen()]:
-            self._threads.consume_token_par(unseen)
-        matchers = [(wish.matcher, index) for wish, index in batch]
-        self._threads.unsafe_compute_mask_ptr(matchers, masks.data_ptr(), masks[0].nbytes, count)
-        if monotonic() - started > SLOW_BATCH_SECONDS + SECONDS_PER_MASK * len(batch):
+    def _compute(
+        self, batch: list[tuple[Constrained, int]], drafts: dict[int, int], count: int, step: Pass
+    ) -> None:
+        """Each wish's mask goes to its index among the first `count`. Those after its drafts follow it."""
+        started = monotonic()
+        for tokens in zip_longest(*(wish.unseen() for wish, _ in batch)):
+            pairs = zip(batch, tokens, strict=True)
+            self._threads.consume_token_par(
+                [(w.matcher, token) for (w, _), token in pairs if token is not None]
+            )
+        self._fill([(wish.matcher, index) for wish, index in batch], count)
+        stuck = self._follow_drafts(batch, drafts, count) if drafts else []
+        if monotonic() - started > SLOW_BATCH_SECONDS + SECONDS_PER_MASK * (len(batch) + len(drafts)):
             for wish, _ in batch:
                 wish.masks_aside = SUSPECT_MASKS
+        for wish in stuck:  # the text may never come to where the copy failed, so this ends nothing
+            wish.masks_aside = SLOW_MASKS
+            step.redraw(wish.request)
+
+    def _follow_drafts(
+        self, batch: list[tuple[Constrained, int]], drafts: dict[int, int], count: int
+    ) -> list[Constrained]:
+        """As far as the masks allow them, since nothing is drawn further. Returns whose copy failed."""
+        masks, stuck = self._masks.numpy(), []
+
+        def goes_on(index: int) -> bool:
+            token = drafts.get(index + 1)
+            return token is not None and bool(masks[index, token >> 5] >> (token & 31) & 1)
+
+        going = [
+            (wish, wish.matcher.deep_copy(), index + 1)
+            for wish, index in batch
+            if goes_on(index) and not wish.matcher.is_error()
+        ]
+        while going:
+            self._threads.consume_token_par([(copy, drafts[index]) for _, copy, index in going])
+            self._fill([(copy, index) for _, copy, index in going], count)
+            stuck += [wish for wish, copy, _ in going if copy.is_error()]
+            going = [
+                (w, copy, index + 1) for w, copy, index in going if goes_on(index) and not copy.is_error()
+            ]
+        return stuck
+
+    def _fill(self, matchers: list[tuple[LLMatcher, int]], count: int) -> None:
+        self._threads.unsafe_compute_mask_ptr(matchers, self._masks.data_ptr(), self._masks[0].nbytes, count)

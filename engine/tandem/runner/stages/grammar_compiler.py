@@ -15,7 +15,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from tandem.protocol.options import MAX_GRAMMAR_SECONDS
 from tandem.scheduler.task import InvalidRequest
-from tandem.weights.source import read_json
+from tandem.weights.source import read_json, tokenizer_json
 
 COMPILING_THREADS = 4
 CACHED_GRAMMARS, CACHED_BYTES = 128, 16 << 20  # bytes of their text
@@ -123,12 +123,7 @@ class _TokenizerFile(msgspec.Struct):
 
 def load_vocabulary(folder: Path, vocab_size: int) -> LLTokenizer:
     """The tokenizer as llguidance wants it, with every end token that the checkpoint names."""
-    if (folder / "tokenizer.json").is_file():
-        text = (folder / "tokenizer.json").read_text("utf-8")
-    else:
-        from transformers import AutoTokenizer
-
-        text = AutoTokenizer.from_pretrained(folder, trust_remote_code=False).backend_tokenizer.to_str()
+    text = tokenizer_json(folder)
 
     def setting(file: str, key: str) -> object:
         return read_json(folder / file).get(key) if (folder / file).is_file() else None

@@ -15,9 +15,13 @@ from tandem.scheduler.task import InvalidRequest
 STEP_BYTES = 2 << 20  # of a prompt's states in one step, so that a link is never sent more than it can hold
 
 
-class HiddenStates(Stage[Wish]):
-    """A wish's `reusable` is the next position to report."""
+class Watched(Wish):
+    """`reusable` is the next position to report."""
 
+    takes_drafts = False  # states are read before the drafts are judged
+
+
+class HiddenStates(Stage[Wish]):
     def __init__(self, model: Model) -> None:
         self._model = model
 
@@ -26,7 +30,7 @@ class HiddenStates(Stage[Wish]):
             return None
         if options.hidden_from < 0:
             raise InvalidRequest("hidden states start at position 0 or later")
-        wish = Wish(request)
+        wish = Watched(request)
         wish.reusable = options.hidden_from
         self._set_pace(wish)
         return wish

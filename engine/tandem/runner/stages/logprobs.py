@@ -53,23 +53,25 @@ class Logprobs(Stage[Scored]):
         context, top = self._row_tokens.shape[1], max(wish.top for wish, _ in entries)
         where = [(entry.place, entry.row * context + entry.end) for _, entry in entries]
         places, drawn_at = upload(where, step.logits.device).unbind(1)
-        logits, reports, void = step.logits[places], step.reports, step.void
+        logits, reports, void, drawn = step.logits[places], step.reports, step.void, step.drawn
 
         def score_drawn() -> None:
-            tokens = self._row_tokens.view(-1)[drawn_at].long()
+            # After a rejected draft nothing was drawn, and the row holds anything.
+            tokens = self._row_tokens.view(-1)[drawn_at].long().clamp_(0, self._vocab - 1)
             slices = zip(logits.split(SLICE_ROWS), tokens.split(SLICE_ROWS), strict=True)
             scores = download(torch.cat([score(*piece, top) for piece in slices]))
-            reports.append(partial(_drawn_reports, entries, scores, top, void))
+            reports.append(partial(_drawn_reports, entries, scores, top, void, drawn))
 
         step.afterwards.append(score_drawn)
 
 
 def _drawn_reports(
-    entries: list[tuple[Scored, Entry]], scores: Tensor, top: int, void: set[Request]
+    entries: list[tuple[Scored, Entry]], scores: Tensor, top: int, void: set[Request], drawn: Tensor
 ) -> Iterator[Report]:
+    tokens = drawn.tolist()
     for (wish, entry), row in zip(entries, rows_of(scores), strict=True):
         request, size = wish.request, 4 * wish.top
-        if request in void:
+        if request in void or tokens[entry.place] < 0:
             continue
         own = row[: 8 + size] + row[8 + 4 * top :][:size]
         yield request, Result(request.id, "logprobs", entry.end - request.prompt_len, [own])

@@ -20,6 +20,7 @@ Process = Callable[[Sequence[int], Sequence[int], Tensor], Tensor | None]
 
 class Processed(Wish):
     chain: list[tuple[str, Process]]
+    takes_drafts = False  # one with a state of its own must see no token that is then rejected
 
 
 class Processors(Stage[Processed]):

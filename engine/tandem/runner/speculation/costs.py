@@ -1,0 +1,48 @@
+"""Times a runner's steps, so that its scheduler knows what a draft costs.
+
+More tokens cost a dense model nearly nothing for a while, and a quantised one, a mixture of experts or a CPU
+much sooner. The trial's contexts are short. Long ones make every step dearer, and drafts the better bargain.
+"""
+
+from array import array
+from itertools import accumulate
+from time import perf_counter
+
+import numpy as np
+
+from tandem.protocol.messages import Sampling
+from tandem.protocol.status import Speculation
+from tandem.runner.runner import Runner
+from tandem.scheduler.step import Admission, Step
+
+RUNS = 3
+MOST_CPU_STREAMS = 32  # beyond them, a CPU's time grows evenly
+
+
+def measure_costs(runner: Runner, most: int, draws: int) -> Speculation:
+    """No request may have a row or a page."""
+    widest = draws if runner.pages.is_cuda else min(draws, MOST_CPU_STREAMS)
+    tokens = sorted({widest, 1 + most, *(1 << doubling for doubling in range(widest.bit_length()))})
+    seconds = list(accumulate((_seconds(runner, streams, 0) for streams in tokens), max))
+    extra = _seconds(runner, 1, most) - seconds[tokens.index(1 + most)]
+    if (full := runner.capacity.step_tokens) > widest:
+        half = float(np.interp(widest / 2, tokens, seconds))
+        seconds.append(seconds[-1] + (seconds[-1] - half) * (full - widest) / (widest / 2))
+        tokens.append(full)
+    return Speculation(most, draws, tuple(tokens), tuple(seconds), max(0, extra) / most)
+
+
+def _seconds(runner: Runner, streams: int, draft: int) -> float:
+    """The quickest of some steps of so many streams. They differ in their tokens, and share one page."""
+    rows, vocab, times = list(range(streams)), runner.capacity.vocab_size, []
+    prompts = [array("i", [(1 + row) * 7919 % vocab]).tobytes() for row in rows]
+    admissions = [Admission(row, prompts[row], 1, 0, Sampling()) for row in rows]
+    for _ in range(RUNS):
+        first = Step(admissions, [(row, 0, [0]) for row in rows], rows, [0] * streams, [1] * streams)
+        runner.launch(first).tokens()
+        second = Step(rows=rows, starts=[1] * streams, counts=[1 + draft] * streams)
+        second.draft, second.drafted = draft, rows if draft else []
+        started = perf_counter()
+        runner.launch(second).tokens()
+        times.append(perf_counter() - started)
+    return min(times)

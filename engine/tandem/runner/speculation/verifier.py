@@ -1,0 +1,58 @@
+"""Verifying drafts, with no wait on the host.
+
+Each position is sampled as it would be without them: from the model's logits, with that position's noise.
+A draft is accepted if it is the token drawn. So a stream's tokens do not depend on its drafts at all.
+"""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from tandem.runner.sampler import Sampler
+from tandem.runner.speculation.drafters import Drafter
+from tandem.runner.stages.base import download
+from tandem.runner.state import DeviceState
+from tandem.scheduler.step import Step
+from tandem_kernels.suite import Suite
+
+
+class Verifier(Sampler):
+    def __init__(self, state: DeviceState, kernels: Suite, drafter: Drafter) -> None:
+        super().__init__(state, kernels)
+        self._drafter = drafter
+        self._step, self._drafted = Step(), state.entries[:0]  # a step is sampled before the next begins
+
+    def propose(self, step: Step) -> None:
+        self._step, self._drafted = step, self._state.entries[len(step.rows) :][: len(step.drafted)]
+        self._drafter.propose(step, self._drafted)
+
+    def fetch_drafts(self) -> Callable[[], list[int]]:
+        state, step = self._state, self._step
+        if not step.drafted:
+            return list
+        drafts = download(state.inputs.tokens.index_select(0, state.last[len(step.rows) : step.draws]))
+        copied = torch.cuda.current_stream().record_event() if state.last.is_cuda else None
+
+        def read() -> list[int]:
+            if copied:
+                copied.synchronize()
+            return drafts.tolist()
+
+        return read
+
+    def draw(self, logits: Tensor, out: Tensor) -> None:
+        """In rounds, one for each depth, so that penalties count the tokens of the rounds before."""
+        state, step, drafted = self._state, self._step, self._drafted
+        super().draw(logits[: len(step.rows)], out)
+        for depth in range(step.draft):
+            at = len(step.rows) + depth * len(drafted)
+            self._kernels.judge_drafts(state.rows, drafted, state.inputs.tokens, depth + 1, out[at:])
+            self._kernels.sample(logits[at : at + len(drafted)], state.rows, drafted, out[at:])
+        self._drafter.follow(step)
+
+    def capture(self, step_tokens: int, progress: Callable[[str], None]) -> None:
+        self._drafter.capture(step_tokens, progress)
+
+    def drop_graphs(self) -> None:
+        self._drafter.drop_graphs()

@@ -1,0 +1,32 @@
+"""How many drafts a step should verify, and for which streams. Pure.
+
+It takes the choice that promises the most tokens a second, from each stream's acceptance so far and the step
+times that the worker measured when it started. Often that is no draft at all.
+"""
+
+import numpy as np
+
+from tandem.protocol.status import Speculation
+
+FIRST_CHANCE = 0.7  # that a draft is accepted, before any has been tried
+
+
+def choose_drafts(chances: list[float], tokens: int, room: int, costs: Speculation) -> tuple[int, list[int]]:
+    """The length, and indices into `chances`, for a step of `tokens` tokens that has `room` for more."""
+    each, lengths = np.array(chances), np.arange(1, costs.most + 1)
+    best_first = np.argsort(-each, kind="stable")
+    # [streams, length]: for so many of the best streams, with drafts that long
+    gained = (each[best_first, None] ** lengths).cumsum(1).cumsum(0)
+    drafts = np.arange(1, len(each) + 1)[:, None] * lengths
+    seconds = np.interp(tokens + drafts, costs.tokens, costs.seconds) + lengths * costs.draft_seconds
+    speeds = np.where(drafts <= room, (tokens + gained) / seconds, 0)
+    if speeds.max() <= tokens / np.interp(tokens, costs.tokens, costs.seconds):
+        return 0, []
+    last, longest = divmod(int(speeds.argmax()), costs.most)
+    return longest + 1, best_first[: last + 1].tolist()
+
+
+def learned(chance: float, accepted: int, length: int, rate: float) -> float:
+    """A moving average over single drafts. Those after a miss were never tried."""
+    chance = 1 - (1 - chance) * (1 - rate) ** accepted
+    return chance * (1 - rate) if accepted < length else chance

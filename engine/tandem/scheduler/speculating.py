@@ -1,0 +1,92 @@
+"""The scheduler of a worker that speculates. Drafts take what streams and prompts have left of a step.
+
+The device alone knows a step's drafts, and how many it accepts. So `computed` counts them all until the step
+has ended, and the starts of the next step are upper bounds. Pages are published only as far as the tokens
+that the host knows, so none holds a rejected draft.
+"""
+
+from tandem.protocol.status import Capacity
+from tandem.scheduler.batch import Batch
+from tandem.scheduler.draft_length import FIRST_CHANCE, choose_drafts, learned
+from tandem.scheduler.request import Request
+from tandem.scheduler.scheduler import Scheduler
+from tandem.scheduler.step import Step
+
+PROBE_STEPS = 32  # after so many without drafts, streams try one, or their acceptance could never rise
+STREAM_RATE, WORKER_RATE = 0.2, 0.02  # of learning
+
+
+class SpeculatingScheduler(Scheduler):
+    def __init__(self, capacity: Capacity) -> None:
+        super().__init__(capacity)
+        assert capacity.speculation
+        self._costs, self._context = capacity.speculation, capacity.max_model_len
+        self._usual_chance = FIRST_CHANCE  # for a new stream
+        self._steps_to_probe = 0
+        self.draft_tokens = self.accepted_tokens = 0
+
+    def schedule(self) -> Step | None:
+        step = super().schedule()
+        if step and not self.starved:
+            self._add_drafts(step, self._in_flight[-1])
+        return step
+
+    def finish(self, tokens: list[int]) -> Batch:
+        """Each accepted draft gives its stream one more token, after those of all entries."""
+        batch = self._in_flight[0]
+        if streams := len(batch.drafted):
+            further, tokens = tokens[-streams * batch.draft :], tokens[: len(batch.sampling)]
+            for index, entry in enumerate(batch.drafted):
+                request = batch.sampling[entry]
+                if not request.ended:
+                    more = [token for token in further[index::streams] if token >= 0]
+                    tokens += more
+                    batch.sampling += [request] * len(more)
+                    self._verified(request, len(more), batch.draft)
+        return super().finish(tokens)
+
+    def _add_drafts(self, step: Step, batch: Batch) -> None:
+        streams, tokens = batch.sampling, sum(step.counts)
+        room = min(self._step_tokens - tokens, self._costs.draws - len(step.rows))
+        able = [entry for entry in range(batch.decodes) if self._takes_drafts(streams[entry])]
+        if room <= 0 or not able:
+            return
+        length, chosen = choose_drafts([self._chance(streams[i]) for i in able], tokens, room, self._costs)
+        self._steps_to_probe -= 1
+        if not length and self._steps_to_probe < 0:
+            length, chosen = 1, list(range(min(room, len(able))))
+        for entry in (able[index] for index in chosen):
+            request = streams[entry]
+            if self._has_room(request, length, step):
+                request.computed += length
+                request.check_next()
+                step.counts[entry] += length
+                step.drafted.append(entry)
+        if step.drafted:
+            step.draft = batch.draft = length
+            batch.drafted, self._steps_to_probe = step.drafted, PROBE_STEPS
+
+    def _takes_drafts(self, request: Request) -> bool:
+        """A draft may run past `max_len`, but not past the row."""
+        if request.computed >= min(request.max_len - 1, self._context - self._costs.most):
+            return False
+        return not request.task or request.task.takes_drafts
+
+    def _chance(self, request: Request) -> float:
+        return self._usual_chance if request.acceptance is None else request.acceptance
+
+    def _has_room(self, request: Request, length: int, step: Step) -> bool:
+        """A draft preempts nobody."""
+        if request.computed + length > len(request.pages) * self.page_size:
+            if self.pool.available <= self._spare_pages:
+                return False
+            self._add_page(request, step)
+        return True
+
+    def _verified(self, request: Request, accepted: int, length: int) -> None:
+        request.computed -= length - accepted
+        request.check_next()
+        request.acceptance = learned(self._chance(request), accepted, length, STREAM_RATE)
+        self._usual_chance = learned(self._usual_chance, accepted, length, WORKER_RATE)
+        self.draft_tokens += length
+        self.accepted_tokens += accepted

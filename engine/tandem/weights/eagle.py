@@ -1,0 +1,58 @@
+"""An EAGLE head's config and tensors, as its authors, SpecForge and speculators publish them."""
+
+import pickle
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tandem.config.errors import SetupError
+from tandem.weights.checkpoint import stored_tensors, weight_files
+from tandem.weights.source import model_folder, read_json
+
+PICKLED = "pytorch_model.bin"
+
+
+def read_eagle_config(folder: Path, target_layers: int) -> Any:
+    """A Llama's, with `taps`: the layers of the target whose inputs an EAGLE-3 head reads."""
+    from transformers import LlamaConfig
+
+    raw = read_json(folder / "config.json")
+    try:
+        fields = raw | (raw.get("transformer_layer_config") or {})
+        config: Any = LlamaConfig(**{name: value for name, value in fields.items() if name != "model_type"})
+        after = (raw.get("eagle_config") or {}).get("eagle_aux_hidden_state_layer_ids") or ()
+        taps = raw.get("eagle_aux_hidden_state_layer_ids") or [layer + 1 for layer in after]
+        config.taps = tuple(map(int, taps or (2, target_layers // 2, target_layers - 3)))
+    except Exception as error:  # transformers has no one type for a bad config
+        raise SetupError(f"cannot use {folder / 'config.json'}: {' '.join(str(error).split())}") from None
+    if config.num_hidden_layers != 1:
+        raise SetupError(
+            f"the draft model has {config.num_hidden_layers} layers, and an EAGLE head has one: "
+            "for a small language model, set `engine.speculate: draft` (--speculate draft)"
+        )
+    return config
+
+
+def eagle_tensors(name: str) -> dict[str, Tensor]:
+    folder = model_folder(name, weights=True)
+    if not any(folder.glob("*.safetensors")):
+        folder = model_folder(name, weights=True, also=[PICKLED])
+        if (folder / PICKLED).is_file():
+            return _unpickled(folder / PICKLED)
+    return stored_tensors(weight_files(folder))
+
+
+def _unpickled(file: Path) -> dict[str, Tensor]:
+    """With `weights_only`, torch builds tensors and plain containers, and calls nothing else."""
+    try:
+        tensors = torch.load(file, "cpu", weights_only=True)
+    except pickle.UnpicklingError:
+        tensors = None
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise SetupError(f"cannot read {file} ({cause}): copy or fetch it again") from None
+    if not (isinstance(tensors, dict) and all(isinstance(tensor, Tensor) for tensor in tensors.values())):
+        raise SetupError(f"{file} holds something other than tensors, which Tandem does not unpickle")
+    return {str(name): tensor.detach() for name, tensor in tensors.items()}

@@ -1,0 +1,131 @@
+"""The speculating scheduler and its choice of drafts, on a runner with no model."""
+
+import random
+from array import array
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from msgspec.structs import replace
+
+from fake_runner import VOCAB, FakeRunner, expected, keys, prompt_of
+from tandem.protocol.messages import Submit
+from tandem.protocol.status import Speculation
+from tandem.scheduler.draft_length import choose_drafts
+from tandem.scheduler.request import Client
+from tandem.worker.engine import Engine
+
+FREE = Speculation(3, 16, (1, 512), (1.0, 1.0), 0.0)
+# Reading the weights takes as long as computing 200 tokens.
+DENSE = Speculation(4, 512, (1, 512, 8192), (1.005, 3.56, 42.0), 0.01)
+
+
+class DraftingRunner(FakeRunner):
+    """It keeps each row's true length, and writes a wrong draft's keys into the pages as a device would."""
+
+    def __init__(self, chance, costs=FREE, **sizes):
+        super().__init__(**sizes)
+        self.capacity = replace(self.capacity, speculation=costs)
+        self.chance, self._random, self._computed = chance, random.Random(0), {}
+
+    def execute(self, step, tables):
+        size, first, further = self.capacity.page_size, [], {}
+        assert step.draws <= self.capacity.speculation.draws
+        for admission in step.admissions:
+            self._rows[admission.row] = array("i", admission.tokens).tolist()
+            self._computed[admission.row] = admission.computed
+        texts = [list(self._rows[row]) for row in step.rows]
+        for entry in step.drafted * step.draft:
+            wrong = self._random.random() >= self.chance
+            texts[entry].append((expected(texts[entry], 1)[0] + wrong) % VOCAB)
+        for row, bound, count, table, text in zip(
+            step.rows, step.starts, step.counts, tables, texts, strict=True
+        ):
+            start = self._computed[row]
+            assert start <= bound and bound + count < self.capacity.max_model_len
+            for position, key in enumerate(keys(text)[start : start + count], start):
+                self.memory[table[position // size], position % size] = key
+            self._computed[row] += count
+        for entry, (row, table, text) in enumerate(zip(step.rows, tables, texts, strict=True)):
+            known, drawn = self._rows[row], []
+            while self._computed[row] >= len(known):
+                known.append(int(self.memory[table].ravel()[: len(known)].sum()) % VOCAB)
+                drawn.append(known[-1])
+                if known != text[: len(known)]:
+                    self._computed[row] = len(known) - 1
+            first.append(drawn[0] if drawn else 0)
+            further[entry] = drawn[1:] + [-1] * step.draft
+        return first + [further[entry][depth] for depth in range(step.draft) for entry in step.drafted]
+
+
+REQUEST = st.tuples(st.integers(1, 30), st.integers(1, 40), st.sets(st.integers(0, VOCAB - 1), max_size=2))
+
+
+@settings(max_examples=150)
+@given(
+    st.lists(REQUEST, min_size=1, max_size=6),
+    st.sampled_from([0.0, 0.6, 1.0]),
+    st.sampled_from([10, 16, 64]),
+    st.integers(0, 40),
+)
+def test_drafts_change_no_token_and_no_cached_page_and_leak_none(wanted, chance, pages, abort_at):
+    engine, client = Engine(DraftingRunner(chance, pages=pages, max_model_len=40, step_tokens=12)), Client()
+    requests = []
+    for id, (length, limit, stops) in enumerate(wanted):
+        tokens = array("i", prompt_of(length)).tobytes()
+        requests.append(
+            engine.accept(Submit(id, tokens, length, limit, stop_tokens=frozenset(stops)), client)
+        )
+        engine.scheduler.add(requests[-1])
+    aborted = False
+    while client.requests or engine.in_flight:
+        if engine.launches == abort_at and not requests[0].ended:
+            engine.scheduler.end(requests[0])
+            aborted = True
+        if not engine.turn() and engine.in_flight:
+            engine.finish()
+
+    assert engine.scheduler.pool.in_use == 0
+    for id, (length, limit, stops) in enumerate(wanted):
+        sent = [token for owner, token in zip(client.ids, client.tokens, strict=True) if owner == id]
+        whole = expected(prompt_of(length), min(limit, 40 - length), stops)
+        assert sent == (whole[: len(sent)] if aborted and not id else whole)
+    turns = [[*request.tokens, 1][:38] for request in requests]
+    assert engine.generate(turns, 2) == [expected(turn, 2) for turn in turns]
+
+
+def test_right_drafts_save_steps_and_are_counted():
+    engine = Engine(runner := DraftingRunner(1.0))
+    assert engine.generate([prompt_of(5)], 41) == [expected(prompt_of(5), 41)]
+    assert len(runner.steps) == 1 + 10
+    assert engine.scheduler.accepted_tokens == engine.scheduler.draft_tokens == 30
+
+
+def test_drafts_that_always_miss_all_but_stop_and_come_back_when_they_hit():
+    engine = Engine(runner := DraftingRunner(0.0, DENSE, pages=200, page_size=8))
+    engine.generate([prompt_of(5)], 400)
+    assert sum(step.draft for step in runner.steps[80:]) <= 10
+    runner.chance, runner.steps = 1.0, []
+    engine.generate([prompt_of(6)], 400)
+    assert len(runner.steps) < 32 + 400 / 4
+
+
+@pytest.mark.parametrize(
+    ("chances", "tokens", "room", "length", "streams"),
+    [
+        ([0.8], 1, 511, 4, 1),
+        ([0.8], 1, 2, 2, 1),
+        ([0.01], 1, 511, 0, 0),
+        ([0.6] * 64, 64, 448, 2, 64),
+        ([0.5] * 256, 256, 256, 0, 0),
+        ([0.9] * 4, 4000, 500, 0, 0),
+    ],
+    ids=["alone", "little room", "misses", "some load", "full load", "beside a prompt"],
+)
+def test_the_length_follows_acceptance_and_load(chances, tokens, room, length, streams):
+    found, chosen = choose_drafts(chances, tokens, room, DENSE)
+    assert (found, len(chosen)) == (length, streams)
+
+
+def test_under_load_only_streams_that_accept_get_drafts():
+    assert sorted(choose_drafts([0.05, 0.9] * 32, 64, 448, DENSE)[1]) == list(range(1, 64, 2))
