@@ -11,7 +11,7 @@ BIN := .venv/bin
 # The release that the CPU tests run on. A range would fetch the newest, with gigabytes of CUDA libraries.
 CPU_TORCH := torch==2.13.0
 
-.PHONY: help serve test lint e2e soak clients generate libraries
+.PHONY: help serve test lint e2e soak pairs clients generate libraries
 .NOTPARALLEL:
 
 help:
@@ -19,6 +19,7 @@ help:
 	@echo 'make test      lint, check types and run the tests (JOBS, ARGS for pytest)'
 	@echo 'make e2e       the same, then the tests on a Kubernetes cluster'
 	@echo 'make soak      send 10,000 requests under random faults (ARGS: --requests, --seed)'
+	@echo 'make pairs     serve with each pair of features, and compare the answers'
 	@echo 'make clients   run guidellm, lm-eval and schemathesis against a live service'
 	@echo 'make generate  write the CRDs, manifests and reference from the schema'
 
@@ -39,6 +40,9 @@ e2e: test
 
 soak: libraries .venv/installed-test
 	$(BIN)/python engine/tests/soak.py $(ARGS)
+
+pairs: libraries .venv/installed-test
+	$(BIN)/pytest engine/tests/every_pair.py $(ARGS)
 
 # The clients have an environment of their own, which borrows torch and transformers from .venv.
 clients: libraries .venv/installed-test
