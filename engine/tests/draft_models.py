@@ -2,7 +2,9 @@
 
 import copy
 import json
+import tempfile
 from collections.abc import Callable
+from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,7 +14,9 @@ from torch import nn
 from transformers.models.llama import modeling_llama as llama
 
 from tandem.scheduler import speculating
-from tiny_models import SHAPES, VOCAB, reference_model, save_model
+from tiny_models import SHAPES, VOCAB, reference_model, reference_tokens, save_model, tiny_model
+
+_root = tempfile.TemporaryDirectory()
 
 
 class Method(NamedTuple):
@@ -152,3 +156,22 @@ def next_token(folder):
         return x, whole.lm_head(x[-1])
 
     return Method(model, {"speculate": "mtp"}, _chain(model, lambda all: all[-1], step))
+
+
+@cache
+def method(name):
+    folder = Path(_root.name, name)
+    folder.mkdir()
+    if name == "ngram":
+        return Method(tiny_model("gpt_oss"), {"speculate": "ngram"}, None)
+    if name == "draft":
+        small = tiny_model("qwen2")
+        return Method(
+            tiny_model(), {"speculate": name, "draft_model": str(small)}, partial(reference_tokens, small)
+        )
+    if name == "eagle":
+        return eagle(tiny_model("qwen3"), folder)
+    if name == "mtp":
+        return next_token(folder)
+    deep = save_model(folder / "model", **SHAPES["llama"], num_hidden_layers=7)
+    return eagle3(deep, folder / "head", speculators=name == "speculators")

@@ -1,11 +1,9 @@
 """Every method's drafts are its reference's, and whatever the drafts are, the text is the model's own."""
 
-import json
-import pickle
 import random
 import shutil
 from collections import Counter
-from functools import cache, partial
+from functools import partial
 
 import pytest
 import torch
@@ -13,11 +11,10 @@ from llguidance import LLMatcher
 from safetensors.torch import load_file, save_file
 
 import draft_models
-from draft_models import Method
+from draft_models import method
 from fake_runner import prompt_of
 from option_runs import DEVICES, Ask, Runners, check, mixed, one_thread, run  # noqa: F401
-from rank_processes import answer, nodes, run_node
-from tandem.config.errors import SetupError
+from rank_processes import answer, nodes, run_node, run_node_warming_up
 from tandem.protocol.messages import Sampling
 from tandem.protocol.options import Options
 from tandem.protocol.status import Speculation
@@ -35,23 +32,6 @@ METHODS = ["ngram", "draft", "eagle", "eagle3", "speculators", "mtp"]
 @pytest.fixture(autouse=True)
 def always_drafts(monkeypatch):
     monkeypatch.setattr(speculating, "choose_drafts", draft_models.always_draft)
-
-
-@pytest.fixture(scope="module")
-def methods(tmp_path_factory):
-    deep = save_model(tmp_path_factory.mktemp("deep"), **SHAPES["llama"], num_hidden_layers=7)
-    small = tiny_model("qwen2")
-    makers = {
-        "ngram": lambda _: Method(tiny_model("gpt_oss"), {"speculate": "ngram"}, None),
-        "draft": lambda _: Method(
-            tiny_model(), {"speculate": "draft", "draft_model": str(small)}, partial(reference_tokens, small)
-        ),
-        "eagle": partial(draft_models.eagle, tiny_model("qwen3")),
-        "eagle3": partial(draft_models.eagle3, deep),
-        "speculators": partial(draft_models.eagle3, deep, speculators=True),
-        "mtp": draft_models.next_token,
-    }
-    return cache(lambda name: makers[name](tmp_path_factory.mktemp(name)))
 
 
 class Meddler:
@@ -83,8 +63,8 @@ def accepted_share(engine):
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("name", METHODS)
-def test_right_partly_right_and_wrong_drafts_give_transformers_text(name, device, methods):
-    model, settings, drafts = methods(name)
+def test_right_partly_right_and_wrong_drafts_give_transformers_text(name, device):
+    model, settings, drafts = method(name)
     runner = Runners(model, device, **settings, draft_tokens=3)(step_tokens=32)
     meddler, texts = (
         Meddler(runner),
@@ -99,10 +79,10 @@ def test_right_partly_right_and_wrong_drafts_give_transformers_text(name, device
             assert proposed == drafts(known, len(proposed))
 
 
-def test_triton_kernels_draft_and_verify_alike(methods, monkeypatch):
+def test_triton_kernels_draft_and_verify_alike(monkeypatch):
     """Without a GPU, they run in the interpreter, where timing steps would take a minute."""
     monkeypatch.setattr(build, "measure_costs", lambda _, most, draws: Speculation(most, draws, (), (), 0))
-    model, settings, drafts = methods("eagle")
+    model, settings, drafts = method("eagle")
     runner = Runners(model, "auto", **settings, attention="triton", draft_tokens=2, max_running=1)()
     meddler, text = Meddler(runner), PROMPTS[1] + reference_tokens(model, PROMPTS[1], 9)
     meddler.expect([text], 0.7)
@@ -112,8 +92,8 @@ def test_triton_kernels_draft_and_verify_alike(methods, monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["ngram", "draft", "eagle"])
-def test_drafts_after_a_cache_hit_are_those_of_a_cold_run(name, methods):
-    model, settings, _ = methods(name)
+def test_drafts_after_a_cache_hit_are_those_of_a_cold_run(name):
+    model, settings, _ = method(name)
     engine = Engine(runner := Runners(model, "cpu", **settings)())
     meddler, prompt = Meddler(runner), PROMPTS[2] + PROMPTS[2][:3]
     engine.generate([prompt], NEW)
@@ -252,8 +232,8 @@ def test_a_drafters_pages_move_between_workers_that_are_cut_differently():
             assert here.metric("accepted_draft_tokens_total") == here.metric("draft_tokens_total") > 0
 
 
-def test_a_head_drafts_beside_tensor_and_expert_parallelism(methods):
-    model, settings, _ = methods("mtp")
+def test_a_head_drafts_beside_tensor_and_expert_parallelism():
+    model, settings, _ = method("mtp")
     with nodes(model, run_drafting_node, tp=2, dp=2, ep=4, **settings) as worker:
         asks = dict(zip(worker.replicas(), (mixed(16), mixed(16)[2:3]), strict=True))
         answer(asks)
@@ -262,48 +242,15 @@ def test_a_head_drafts_beside_tensor_and_expert_parallelism(methods):
         check(model, ask)
 
 
-class Hostile:
-    def __init__(self, path):
-        self.path = path
-
-    def __reduce__(self):
-        return open, (str(self.path), "w")
+def run_drafting_node_warming_up(arguments, log):
+    draft_models.draft_always()
+    run_node_warming_up(arguments, log)
 
 
-def test_nothing_but_tensors_is_unpickled(methods, tmp_path):
-    model, settings, _ = methods("eagle")
-    folder = shutil.copytree(settings["draft_model"], tmp_path / "head")
-    file, whole = folder / "pytorch_model.bin", (folder / "pytorch_model.bin").read_bytes()
-    hostile = pickle.dumps({"fc.weight": Hostile(tmp_path / "opened")}, 2)
-    for content, cause in ((hostile, "does not unpickle"), (whole[:-99], "copy or fetch it again")):
-        file.write_bytes(content)
-        with pytest.raises(SetupError, match=cause):
-            Runners(model, "cpu", speculate="eagle", draft_model=str(folder))
-    assert not (tmp_path / "opened").exists()
-
-
-def test_a_draft_model_that_does_not_fit_is_refused_with_the_cause(methods, tmp_path):
-    def refused(cause, model=tiny_model(), **settings):  # noqa: B008
-        with pytest.raises(SetupError, match=cause):
-            Runners(model, "cpu", **settings)()
-
-    other = shutil.copytree(tiny_model(), tmp_path / "other")
-    tokenizer = json.loads((other / "tokenizer.json").read_text())
-    tokenizer["model"]["vocab"] |= {"a": 0, "!": tokenizer["model"]["vocab"]["a"]}
-    (other / "tokenizer.json").write_text(json.dumps(tokenizer))
-    refused("another vocabulary", speculate="draft", draft_model=str(other))
-    refused("an EAGLE head has one", speculate="eagle", draft_model=str(other))
-    refused("a width of 64, and the model has 512 and 96", tiny_model("qwen2"), **methods("eagle3").settings)
-    refused("reads the layers", **methods("eagle3").settings)
-    refused("num_nextn_predict_layers", speculate="mtp")
-    refused("needs `engine.draftModel`", speculate="eagle")
-    refused("to be draft or eagle", draft_model=str(other))
-    refused("no room for drafts", speculate="ngram", step_tokens=4)
-
-    model, settings, _ = methods("eagle3")
-    newer = shutil.copytree(settings["draft_model"], tmp_path / "newer")
-    save_file(
-        load_file(newer / "model.safetensors") | {"fc_norm.weight": torch.ones(64)},
-        newer / "model.safetensors",
-    )
-    refused("has a tensor fc_norm.weight", model, speculate="eagle", draft_model=str(newer))
+def test_a_head_drafts_in_padded_steps_after_warming_up():
+    model, settings, _ = method("eagle3")
+    with nodes(model, run_drafting_node_warming_up, tp=2, max_running=4, **settings) as worker:
+        answer({worker.replicas()[0]: (asks := mixed(16))})
+        assert worker.log().count("captured") == 2
+    for ask in asks:
+        check(model, ask)

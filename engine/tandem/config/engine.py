@@ -127,3 +127,13 @@ def check_speculation(engine: EngineSettings) -> None:
         raise SetupError("a draft model needs `engine.speculate` (--speculate) to be draft or eagle")
     if engine.speculate and engine.pp > 1:
         raise SetupError("a pipeline cannot speculate: leave `engine.speculate` or `engine.pp` out")
+
+
+def check_same_pages(prefill: EngineSettings, decode: EngineSettings) -> None:
+    """Or no request would ever be split."""
+    first, second = ((e.kv_cache_dtype, e.draft_model, e.speculate == "mtp") for e in (prefill, decode))
+    if first != second:
+        raise ValueError(
+            "prefill and decode could not share pages: set kvCacheDtype, draftModel and "
+            "`speculate: mtp` in engine, for both"
+        )

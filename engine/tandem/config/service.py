@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, ConfigDict, Field, model_validator
 
 from tandem.config.base import Settings
-from tandem.config.engine import EngineSettings, Role, check_speculation
+from tandem.config.engine import EngineSettings, Role, check_same_pages, check_speculation
 from tandem.config.errors import SetupError
 from tandem.config.router import RouterSettings
 from tandem.config.sharding import Sharding
@@ -263,6 +263,12 @@ class ServiceSpec(Settings):
                     raise ValueError(f"tp, pp and dp need {nodes} nodes, and a worker may have {MOST_NODES}")
             except (ValueError, SetupError) as error:
                 raise ValueError(f"with {role}.engine laid over engine, {error}") from None
+        return self
+
+    @model_validator(mode="after")
+    def _check_pages(self) -> Self:
+        if self.prefill and self.decode:
+            check_same_pages(self.engine_of("prefill"), self.engine_of("decode"))
         return self
 
     @model_validator(mode="after")

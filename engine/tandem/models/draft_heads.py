@@ -102,7 +102,7 @@ class Eagle3(DraftHead):
         self._state_norm = parts.norm(f"{at}.hidden_norm", hidden, eps)
         self.layer = _EagleLayer(config, at, 2 * hidden, context, parts)
 
-        scored = getattr(config, "draft_vocab_size", None) or self._vocab
+        scored = config.draft_vocab_size
         self.logits = self._scores = parts.head = parts.linear(
             {"lm_head": scored}, hidden, norm=parts.norm("norm", hidden, eps)
         )

@@ -25,12 +25,18 @@ def read_eagle_config(folder: Path, target_layers: int) -> Any:
         after = (raw.get("eagle_config") or {}).get("eagle_aux_hidden_state_layer_ids") or ()
         taps = raw.get("eagle_aux_hidden_state_layer_ids") or [layer + 1 for layer in after]
         config.taps = tuple(map(int, taps or (2, target_layers // 2, target_layers - 3)))
+        config.draft_vocab_size = int(raw.get("draft_vocab_size") or config.vocab_size)
     except Exception as error:  # transformers has no one type for a bad config
         raise SetupError(f"cannot use {folder / 'config.json'}: {' '.join(str(error).split())}") from None
     if config.num_hidden_layers != 1:
         raise SetupError(
             f"the draft model has {config.num_hidden_layers} layers, and an EAGLE head has one: "
             "for a small language model, set `engine.speculate: draft` (--speculate draft)"
+        )
+    slides = fields.get("sliding_window") and fields.get("use_sliding_window", True)
+    if slides or fields.get("norm_output"):
+        raise SetupError(
+            f"an EAGLE head with {'sliding_window' if slides else 'norm_output'} is not supported"
         )
     return config
 

@@ -16,6 +16,7 @@ from tandem.layers.formats import choose_format
 from tandem.layers.formats.plain import Format
 from tandem.layers.linear import Linear
 from tandem.layers.parts import Parts
+from tandem.layers.rotary import context_limit
 from tandem.models.base import Model
 from tandem.models.decoder import EMBEDDING, Decoder
 from tandem.models.draft_heads import DraftHead, Eagle, Eagle3, NextToken
@@ -28,10 +29,12 @@ from tandem.runner.residence import Stored, open_checkpoint
 from tandem.weights.checkpoint import has_own_head
 from tandem.weights.eagle import eagle_tensors, read_eagle_config
 from tandem.weights.identity import weights_digest
+from tandem.weights.sharded import MANIFEST
 from tandem.weights.source import model_folder, read_json, tokenizer_json
 from tandem_kernels.norm import Norm
 
 IGNORED = ("d2t", "t2d", "embed_tokens.weight", "inv_freq")  # ends of names that a head may leave unread
+META = torch.device("meta")
 
 
 class Draft(NamedTuple):
@@ -66,6 +69,8 @@ def check_draft(target: Target, settings: EngineSettings) -> None:
                 "mtp needs a checkpoint of DeepSeek V3's architecture with `num_nextn_predict_layers`: "
                 "choose another `engine.speculate` (--speculate)"
             )
+        if (target.folder / MANIFEST).is_file():
+            raise SetupError("a sharded checkpoint has no layer for mtp: use the one that it was made from")
     if not settings.draft_model:
         return
     folder = model_folder(settings.draft_model, weights=False)
@@ -87,10 +92,10 @@ def load_draft(
         return None
     progress("loading the draft model")
     if not settings.draft_model:
-        return _load_head(target, None, context)
+        return _load_head(target, None, context, settings)
     try:
         if settings.speculate == "eagle":
-            return _load_head(target, settings.draft_model, context)
+            return _load_head(target, settings.draft_model, context, settings)
         return _load_small_model(target, settings.draft_model, context, settings)
     except SetupError as error:
         raise SetupError(f"with the draft model {settings.draft_model}: {error}") from None
@@ -104,8 +109,8 @@ def _vocabulary(folder: Path) -> Any:
         raise SetupError(f"cannot read the tokenizer in {folder}: {error!r:.200}") from None
 
 
-def _alone(target: Target, format: Format | None = None) -> Parts:
-    return Parts(target.parts.device, target.parts.dtype, target.parts.kernels, format)
+def _alone(target: Target, device: torch.device, format: Format | None = None) -> Parts:
+    return Parts(device, target.parts.dtype, target.parts.kernels, format)
 
 
 def _load_small_model(target: Target, name: str, context: int, settings: EngineSettings) -> Draft:
@@ -114,30 +119,38 @@ def _load_small_model(target: Target, name: str, context: int, settings: EngineS
     format = choose_format(folder, EngineSettings())
     if getattr(config, "tie_word_embeddings", False) and has_own_head(folder):
         config.tie_word_embeddings = False
-    measured = Parts(torch.device("meta"), target.parts.dtype, target.parts.kernels, format)
+    measured = _alone(target, META, format)
     if isinstance(make(config, 1, measured), Pooled | Seeing):
         raise SetupError("it must be a text model that generates")
+    if (limit := context_limit(config)) < context:
+        raise SetupError(
+            f"its context is {limit} tokens: lower `engine.maxModelLen` (--max-model-len) to that"
+        )
     check_cache_type(measured, settings)
     memory.check_weights_fit(measured.weight_bytes, target.parts.device, settings)
-    model = make(config, context, parts := _alone(target, format))
+    model = make(config, context, parts := _alone(target, target.parts.device, format))
     assert not isinstance(model, Pooled)
     return Draft(model, parts, _fill(parts, open_checkpoint(folder, parts.targets)))
 
 
-def _load_head(target: Target, name: str | None, context: int) -> Draft:
+def _load_head(target: Target, name: str | None, context: int, settings: EngineSettings) -> Draft:
     """With no name, from the model's own checkpoint."""
-    ends = _Ends(target)
-    head: DraftHead
-    if name is None:
-        head = NextToken(target.config, context, parts := _alone(target, target.parts.format), ends)
-        stored = open_checkpoint(target.folder, parts.targets)
-    else:
-        tensors, parts = eagle_tensors(name), _alone(target)
-        head = _eagle(target, name, tensors, context, parts, ends)
-        stored = Stored(tensors, f"{weights_digest(tensors)} {head.taps}")
-    if ends.parts.targets:
-        _fill(ends.parts, open_checkpoint(target.folder, ends.parts.targets))
-    return Draft(head, parts, _fill(parts, stored))
+    tensors = eagle_tensors(name) if name else {}
+
+    def build(device: torch.device) -> tuple[DraftHead, Parts, Parts]:
+        parts, ends = _alone(target, device, None if name else target.parts.format), _Ends(target, device)
+        if name:
+            return _eagle(target, name, tensors, context, parts, ends), parts, ends.parts
+        return NextToken(target.config, context, parts, ends), parts, ends.parts
+
+    _, *measured = build(META)
+    memory.check_weights_fit(sum(each.weight_bytes for each in measured), target.parts.device, settings)
+    head, parts, borrowed = build(target.parts.device)
+    if borrowed.targets:
+        _fill(borrowed, open_checkpoint(target.folder, borrowed.targets))
+    if name:
+        return Draft(head, parts, _fill(parts, Stored(tensors, f"{weights_digest(tensors)} {head.taps}")))
+    return Draft(head, parts, _fill(parts, open_checkpoint(target.folder, parts.targets)))
 
 
 def _eagle(
@@ -165,8 +178,8 @@ def _fill(parts: Parts, stored: Stored) -> str:
 class _Ends:
     """`Borrowed`. Where a rank has only a share of them, they are read again, whole."""
 
-    def __init__(self, target: Target) -> None:
-        self.parts = _alone(target, target.parts.format)
+    def __init__(self, target: Target, device: torch.device) -> None:
+        self.parts = _alone(target, device, target.parts.format)
         self._model, self._tied = target.model, target.config.tie_word_embeddings
         self._sizes = target.model.vocab_size, target.model.width
         self._shared = target.parts.ranks.tensor.size == 1

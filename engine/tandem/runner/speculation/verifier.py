@@ -52,6 +52,11 @@ class Verifier(Sampler):
         self._drafter.follow(step)
 
     def capture(self, step_tokens: int, progress: Callable[[str], None]) -> None:
+        # With an odd vocabulary, a later round's logits are unaligned, which takes a kernel of its own.
+        # Timing the drafts loads it for the model's type, and this for the logits that a stage has widened.
+        state = self._state
+        widened = torch.zeros_like(state.rows.seen[:2], dtype=torch.float32)
+        super().draw(widened[1:], torch.zeros_like(state.last))
         self._drafter.capture(step_tokens, progress)
 
     def drop_graphs(self) -> None:
