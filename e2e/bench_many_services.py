@@ -6,6 +6,7 @@ The pods fit no node, so that the API server and the operator are what is measur
 import json
 import os
 import time
+from datetime import datetime
 
 import prometheus
 from kube import (
@@ -60,6 +61,14 @@ def count(kind, selector=f"{LABEL}/service"):
     )
 
 
+def newest(kind, selector=f"{LABEL}/service"):
+    """When the last one was made, at the latest: the API server's times have whole seconds."""
+    times = kubectl(
+        "get", kind, "--selector", selector, "-o", "jsonpath={.items[*].metadata.creationTimestamp}"
+    )
+    return datetime.fromisoformat(max(times.split())).timestamp() + 1
+
+
 def test_many_services():
     def has_leader():
         assert get("lease", "tandem-operator", namespace=OPERATOR_NAMESPACE)
@@ -74,22 +83,26 @@ def test_many_services():
         )
         for n in range(SERVICES)
     ]
-    cpu_before, calls_before, began = usage()[0], calls(), time.monotonic()
+    cpu_before, calls_before, began = usage()[0], calls(), time.time()
     kubectl(
         "create",
         "--filename=-",
         stdin=json.dumps({"apiVersion": "v1", "kind": "List", "items": items}).encode(),
     )
 
+    applied, workers = time.time() - began, f"{LABEL}/component=worker"
+
     def have_children():
-        time.sleep(1)  # asking costs the API server too
-        assert count("pods", f"{LABEL}/component=worker") == SERVICES
+        time.sleep(5)  # asking costs the API server too
+        assert count("pods", workers) == SERVICES
         assert {kind: count(kind) / SERVICES for kind in CHILDREN} == CHILDREN
 
     eventually(have_children, timeout=600)
-    seconds, cpu, made = time.monotonic() - began, usage()[0] - cpu_before, calls() - calls_before
+    cpu, made = usage()[0] - cpu_before, calls() - calls_before
+    seconds = max(newest("pods", workers), *map(newest, CHILDREN)) - began
     print(f"\n{SERVICES} services had their children after {seconds:.0f} s, at load {os.getloadavg()[0]:.1f}")
-    print(f"on {os.cpu_count()} cores. The operator used {cpu:.1f} CPU seconds and {made:.0f} API calls.")
+    print(f"on {os.cpu_count()} cores. Creating the services themselves took {applied:.0f} s of that.")
+    print(f"Until they were counted, the operator used {cpu:.1f} CPU seconds and {made:.0f} API calls.")
 
     def is_quiet():
         before = writes()

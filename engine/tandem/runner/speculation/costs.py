@@ -16,7 +16,7 @@ from tandem.runner.runner import Runner
 from tandem.scheduler.step import Admission, Step
 
 RUNS = 3
-MOST_CPU_STREAMS = 32  # beyond them, a CPU's time grows evenly
+MOST_CPU_STREAMS = 16  # beyond them, a CPU's time grows evenly
 
 
 def measure_costs(runner: Runner, most: int, draws: int) -> Speculation:
@@ -37,12 +37,13 @@ def _seconds(runner: Runner, streams: int, draft: int) -> float:
     rows, vocab, times = list(range(streams)), runner.capacity.vocab_size, []
     prompts = [array("i", [(1 + row) * 7919 % vocab]).tobytes() for row in rows]
     admissions = [Admission(row, prompts[row], 1, 0, Sampling()) for row in rows]
-    for _ in range(RUNS):
-        first = Step(admissions, [(row, 0, [0]) for row in rows], rows, [0] * streams, [1] * streams)
-        runner.launch(first).tokens()
-        second = Step(rows=rows, starts=[1] * streams, counts=[1 + draft] * streams)
-        second.draft, second.drafted = draft, rows if draft else []
+    first = Step(admissions, [(row, 0, [0]) for row in rows], rows, [0] * streams, [1] * streams)
+    for start in [1] * RUNS if draft else range(1, 1 + RUNS):
+        if start == 1:
+            runner.launch(first).tokens()
+        timed = Step(rows=rows, starts=[start] * streams, counts=[1 + draft] * streams)
+        timed.draft, timed.drafted = draft, rows if draft else []
         started = perf_counter()
-        runner.launch(second).tokens()
+        runner.launch(timed).tokens()
         times.append(perf_counter() - started)
     return min(times)

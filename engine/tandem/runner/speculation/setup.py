@@ -26,7 +26,7 @@ def most_draws(rows: int, step_tokens: int, context: int, settings: EngineSettin
     """The rows of logits that a step may need, with so many running requests."""
     if not settings.speculate:
         return rows
-    if min(step_tokens, context) < settings.draft_tokens + 3:
+    if min(step_tokens, context) < settings.draft_tokens + 4:
         raise SetupError(
             f"steps of {step_tokens} tokens and requests of {context} leave no room for drafts of "
             f"{settings.draft_tokens}: lower `engine.draftTokens` (--draft-tokens)"
