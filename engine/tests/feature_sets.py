@@ -5,6 +5,7 @@ Each feature must also show that it took part.
 
 import contextlib
 import json
+import re
 import signal
 import tempfile
 import threading
@@ -29,6 +30,7 @@ FEATURES = [
 ]
 CHANGE_THE_ANSWER = frozenset(["lora", "quantisation", "grammar", "logprobs"])
 PROMPT, NEW = prompt_of(70, vocab=500), 48
+WORDS = "( w[0-9]+){200}"  # half of the vocabulary, so a drafter that ignores it is often right
 _folder = tempfile.TemporaryDirectory()
 
 
@@ -101,7 +103,7 @@ class Answer(threading.Thread):
         body = {"model": "tuned" if "lora" in features else "tiny", "prompt": PROMPT, "max_tokens": NEW}
         body |= {"seed": 1, "temperature": 0.5, "ignore_eos": True, "stream": True}
         body |= {"logprobs": 2} if "logprobs" in features else {}
-        body |= {"regex": "[a-z]{200}"} if "grammar" in features else {}
+        body |= {"regex": WORDS} if "grammar" in features else {}
         self._url, self._body, self.choices = f"{router.url}/v1/completions", body, []
         self.start()
 
@@ -126,7 +128,7 @@ def _plain_answer(features):
     with _serve(features) as rig:
         text, scores = Answer(rig.router, features).whole()
     assert len(scores) == NEW * ("logprobs" in features)
-    assert (text.isalpha() and text.islower()) == ("grammar" in features)
+    assert bool(re.fullmatch(r"( w\d+)+( w?)?", text)) == ("grammar" in features)
     return text, pytest.approx(scores, abs=2e-4)
 
 
