@@ -20,7 +20,7 @@ from fake_runner import prompt_of
 from fake_worker import run_router
 from peft_adapters import save_adapter
 from rank_processes import forks
-from rig import Brake, Rig, Worker
+from rig import Brake, Rig, Worker, run_braked
 from service import Metrics, free_port, wait_until
 from tiny_models import tiny_model
 
@@ -35,14 +35,8 @@ _folder = tempfile.TemporaryDirectory()
 
 
 def _work(argv, brake):
-    import torch
-
-    from tandem.worker.command import main
-
-    torch.set_num_threads(1)
-    brake.fit()
     draft_always()
-    main(argv)
+    run_braked(argv, brake)
 
 
 class Ranked(Worker):

@@ -73,7 +73,7 @@ class Brake:
         Scheduler.schedule, Mooncake.read, Loop.handle = braked_schedule, braked_read, braked_handle
 
 
-def _work(argv, brake):
+def run_braked(argv, brake):
     import torch
 
     from tandem.worker.command import main
@@ -96,7 +96,7 @@ class Worker:
         self.close()
         self.role, self.brake = role, Brake()
         argv = [*self._argv, f"--role={role}", "--transport=tcp"]
-        self.process = forks.Process(target=_work, args=(argv, self.brake), daemon=True)
+        self.process = forks.Process(target=run_braked, args=(argv, self.brake), daemon=True)
         self.process.start()
 
     def signal(self, number):

@@ -24,10 +24,10 @@ from tandem.runner.adapters import check_adaptable
 from tandem.runner.cuts import measure_rank
 from tandem.runner.kernel_cache import use_kernel_cache
 from tandem.runner.page_layout import check_cache_type
-from tandem.runner.residence import Origin, open_checkpoint
+from tandem.runner.residence import Origin, fill_parts, open_checkpoint
 from tandem.runner.speculation.load import Draft, Target, check_draft, load_draft
 from tandem.runner.stages.grammar_compiler import load_vocabulary
-from tandem.weights.checkpoint import has_own_head
+from tandem.weights.checkpoint import untie_own_head
 from tandem.weights.source import model_folder
 from tandem_kernels.suite import TORCH, TRITON, Suite
 
@@ -81,8 +81,7 @@ def load_model(name: str, settings: EngineSettings, progress: Progress, ranks: R
     folder = model_folder(name, weights=True)
     format = choose_format(folder, settings)  # now the tensors say which matrices are quantised
     parts = Parts(device, dtype, kernels, format, ranks, redundant_experts=settings.redundant_experts)
-    if getattr(config, "tie_word_embeddings", False) and has_own_head(folder):
-        config.tie_word_embeddings = False  # as transformers has it
+    untie_own_head(config, folder)
     parts.adapted = bool(settings.lora_slots)
     model = make(config, context, parts)
     stored = open_checkpoint(folder, parts.targets)
@@ -90,9 +89,7 @@ def load_model(name: str, settings: EngineSettings, progress: Progress, ranks: R
     vocabulary = None
     if ranks.leads and not isinstance(model, Pooled):
         vocabulary = ThreadPoolExecutor(1, "vocabulary").submit(load_vocabulary, folder, model.vocab_size)
-    if device.type == "cuda":
-        torch.cuda.synchronize()  # the readers' streams write into memory that this one may have used
-    stored.copy_to(parts.targets, lambda share: progress(f"loading the weights, {share:.0%}"), parts.readers)
+    fill_parts(parts, stored, lambda share: progress(f"loading the weights, {share:.0%}"))
     meaning: tuple[object, ...] = (dtype, *format.meaning)
     if softmaxes := [layer.softmax for layer in whole.attentions]:
         rope = getattr(config, "rope_parameters", None) or {}

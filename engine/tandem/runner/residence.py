@@ -41,6 +41,12 @@ class Stored(NamedTuple):
             checkpoint.fill(targets, self.tensors, progress, readers)
 
 
+def fill_parts(parts: Parts, stored: Stored, progress: Callable[[float], None] = lambda _: None) -> None:
+    if parts.device.type == "cuda":
+        torch.cuda.synchronize()  # the readers' streams write into memory that this one may have used
+    stored.copy_to(parts.targets, progress, parts.readers)
+
+
 def open_checkpoint(folder: Path, targets: Mapping[str, Tensor]) -> Stored:
     if sharded := read_sharded(folder):
         return Stored(sharded.tensors(), sharded.manifest.digest, sharded)

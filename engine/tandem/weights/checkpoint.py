@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -60,6 +61,12 @@ def has_own_head(folder: Path) -> bool:
     stored = {usual_name(name): tensor for name, tensor in stored.items()}
     head, embedding = stored.get("lm_head.weight"), stored.get("model.embed_tokens.weight")
     return head is not None and embedding is not None and not head.equal(embedding)
+
+
+def untie_own_head(config: Any, folder: Path) -> None:
+    """As transformers has it, a stored output matrix wins over a config that ties it to the embedding."""
+    if getattr(config, "tie_word_embeddings", False) and has_own_head(folder):
+        config.tie_word_embeddings = False
 
 
 class Renamed(Mapping[str, Tensor]):

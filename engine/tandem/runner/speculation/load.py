@@ -25,8 +25,8 @@ from tandem.models.registry import read_config
 from tandem.models.vision.seeing import Seeing
 from tandem.runner import memory
 from tandem.runner.page_layout import check_cache_type
-from tandem.runner.residence import Stored, open_checkpoint
-from tandem.weights.checkpoint import has_own_head
+from tandem.runner.residence import Stored, fill_parts, open_checkpoint
+from tandem.weights.checkpoint import untie_own_head
 from tandem.weights.eagle import eagle_tensors, read_eagle_config
 from tandem.weights.identity import weights_digest
 from tandem.weights.sharded import MANIFEST
@@ -117,8 +117,7 @@ def _load_small_model(target: Target, name: str, context: int, settings: EngineS
     folder = model_folder(name, weights=True)
     make, config = read_config(folder, settings.trust_remote_code)
     format = choose_format(folder, EngineSettings())
-    if getattr(config, "tie_word_embeddings", False) and has_own_head(folder):
-        config.tie_word_embeddings = False
+    untie_own_head(config, folder)
     measured = _alone(target, META, format)
     if isinstance(make(config, 1, measured), Pooled | Seeing):
         raise SetupError("it must be a text model that generates")
@@ -130,34 +129,34 @@ def _load_small_model(target: Target, name: str, context: int, settings: EngineS
     memory.check_weights_fit(measured.weight_bytes, target.parts.device, settings)
     model = make(config, context, parts := _alone(target, target.parts.device, format))
     assert not isinstance(model, Pooled)
-    return Draft(model, parts, _fill(parts, open_checkpoint(folder, parts.targets)))
+    return _filled(model, parts, open_checkpoint(folder, parts.targets))
 
 
 def _load_head(target: Target, name: str | None, context: int, settings: EngineSettings) -> Draft:
     """With no name, from the model's own checkpoint."""
-    tensors = eagle_tensors(name) if name else {}
+    tensors, layers = eagle_tensors(name) if name else {}, target.config.num_hidden_layers
+    config = read_eagle_config(model_folder(name, weights=False), layers) if name else None
 
     def build(device: torch.device) -> tuple[DraftHead, Parts, Parts]:
         parts, ends = _alone(target, device, None if name else target.parts.format), _Ends(target, device)
         if name:
-            return _eagle(target, name, tensors, context, parts, ends), parts, ends.parts
+            return _eagle(config, layers, tensors, context, parts, ends), parts, ends.parts
         return NextToken(target.config, context, parts, ends), parts, ends.parts
 
     _, *measured = build(META)
     memory.check_weights_fit(sum(each.weight_bytes for each in measured), target.parts.device, settings)
     head, parts, borrowed = build(target.parts.device)
     if borrowed.targets:
-        _fill(borrowed, open_checkpoint(target.folder, borrowed.targets))
+        fill_parts(borrowed, open_checkpoint(target.folder, borrowed.targets))
     if name:
-        return Draft(head, parts, _fill(parts, Stored(tensors, f"{weights_digest(tensors)} {head.taps}")))
-    return Draft(head, parts, _fill(parts, open_checkpoint(target.folder, parts.targets)))
+        return _filled(head, parts, Stored(tensors, f"{weights_digest(tensors)} {head.taps}"))
+    return _filled(head, parts, open_checkpoint(target.folder, parts.targets))
 
 
 def _eagle(
-    target: Target, name: str, tensors: Mapping[str, Tensor], context: int, parts: Parts, ends: "_Ends"
+    config: Any, layers: int, tensors: Mapping[str, Tensor], context: int, parts: Parts, ends: "_Ends"
 ) -> DraftHead:
-    layers = target.config.num_hidden_layers
-    config = read_eagle_config(model_folder(name, weights=False), layers)
+    """`layers` are the model's."""
     config.qkv_bias = any(key.endswith("q_proj.bias") for key in tensors)
     kind = Eagle3 if any(key.endswith("hidden_norm.weight") for key in tensors) else Eagle
     head = kind(config, tensors, context, parts, ends)
@@ -168,11 +167,9 @@ def _eagle(
     return head
 
 
-def _fill(parts: Parts, stored: Stored) -> str:
-    if parts.device.type == "cuda":
-        torch.cuda.synchronize()  # as for the model's own weights
-    stored.copy_to(parts.targets, lambda _: None, parts.readers)
-    return stored.digest
+def _filled(model: Model | DraftHead, parts: Parts, stored: Stored) -> Draft:
+    fill_parts(parts, stored)
+    return Draft(model, parts, stored.digest)
 
 
 class _Ends:
