@@ -79,3 +79,33 @@ def test_logits_are_as_close_to_fp32_as_transformers_own(family, dtype, attentio
     assert errors.acceptable, str(errors)
     assert calls["replay"] > 120
     assert (calls["plan_long"] > 1) == (attention == "flashinfer")
+
+
+REAL_WIDTHS = {
+    "qwen3_moe": {"head_dim": 128, "num_experts": 32, "num_experts_per_tok": 8, "mlp_only_layers": []},
+    "deepseek_v3": {
+        "n_routed_experts": 24,
+        "num_experts_per_tok": 6,
+        "q_lora_rank": 384,
+        "kv_lora_rank": 512,
+        "qk_nope_head_dim": 128,
+        "qk_rope_head_dim": 64,
+        "v_head_dim": 128,
+    },
+}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", REAL_WIDTHS)
+def test_experts_and_latents_in_bf16_are_as_close_to_fp32_as_transformers_own(family, tmp_path):
+    sizes = {"hidden_size": 1024, "intermediate_size": 2048, "moe_intermediate_size": 256}
+    sizes |= {"num_attention_heads": 8, "num_hidden_layers": 3, "vocab_size": 4096}
+    sizes |= {"max_position_embeddings": 8192} | REAL_WIDTHS[family]
+    model = save_model(tmp_path, **SHAPES[family] | sizes, spread=1.0)
+    runner = runner_of(model, dtype="bfloat16", attention="flashinfer", kv_tokens=32768, step_tokens=4096)
+    prompts = random_prompts([1, 17, 300, 3000, 6000, *range(5, 45)], vocab=4096)
+
+    errors = compare(runner, model, prompts, [70, *range(5, 49)])
+
+    print(errors)
+    assert errors.acceptable, str(errors)
