@@ -99,6 +99,10 @@ spec:
                     minimum: 2
                     type: integer
                     description: 'Usable tokens of a worker''s device cache. Default: what free memory holds.'
+                  windowCache:
+                    description: 'Layers that see only a window give up the pages behind it, where the model has
+                      any. Default: `true`.'
+                    type: boolean
                   hostCacheGb:
                     maximum: 1000000
                     minimum: 0
@@ -417,6 +421,10 @@ spec:
                         minimum: 2
                         type: integer
                         description: 'Usable tokens of a worker''s device cache. Default: what free memory holds.'
+                      windowCache:
+                        description: 'Layers that see only a window give up the pages behind it, where the model
+                          has any. Default: `true`.'
+                        type: boolean
                       hostCacheGb:
                         maximum: 1000000
                         minimum: 0
@@ -633,6 +641,10 @@ spec:
                         minimum: 2
                         type: integer
                         description: 'Usable tokens of a worker''s device cache. Default: what free memory holds.'
+                      windowCache:
+                        description: 'Layers that see only a window give up the pages behind it, where the model
+                          has any. Default: `true`.'
+                        type: boolean
                       hostCacheGb:
                         maximum: 1000000
                         minimum: 0
@@ -849,6 +861,10 @@ spec:
                         minimum: 2
                         type: integer
                         description: 'Usable tokens of a worker''s device cache. Default: what free memory holds.'
+                      windowCache:
+                        description: 'Layers that see only a window give up the pages behind it, where the model
+                          has any. Default: `true`.'
+                        type: boolean
                       hostCacheGb:
                         maximum: 1000000
                         minimum: 0

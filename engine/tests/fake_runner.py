@@ -67,12 +67,15 @@ class FakeRunner:
         assert len(set(step.rows)) == len(step.rows) and max(step.rows) < capacity.max_running
         for admission in step.admissions:
             self.tables[admission.row] = []
-        for row, first, pages in step.pages:
-            assert first == len(self.tables[row])
-            self.tables[row] = self.tables[row] + pages
+        for added in step.pages:
+            self.add_pages(*added)
         self.steps.append(step)
         self.pending.append(FakeStep(self, step, [self.tables[row] for row in step.rows]))
         return self.pending[-1]
+
+    def add_pages(self, row, group, first, pages):
+        assert (group, first) == (0, len(self.tables[row]))
+        self.tables[row] = self.tables[row] + pages
 
     def execute(self, step, tables):
         size = self.capacity.page_size

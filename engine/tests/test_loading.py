@@ -155,7 +155,9 @@ def test_settings_that_cannot_hold_are_refused_with_a_way_out(settings, message)
 
 def test_the_cache_follows_free_memory_and_only_a_default_context_shrinks():
     def size(free, **settings):
-        return memory.size_cache(free, 1000, 16, 4096, torch.device("cuda"), EngineSettings(**settings))
+        return memory.size_cache(
+            free, memory.Need(1000, 16), 4096, torch.device("cuda"), EngineSettings(**settings)
+        )
 
     assert size(10**6) == (1000, 4096)
     assert size(10**5) == (100, 1600)

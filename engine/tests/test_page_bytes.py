@@ -38,7 +38,7 @@ class IdleRunner:
         return False
 
     def launch(self, step):
-        tables = {row: pages for row, _, pages in step.pages}
+        tables = {row: pages for row, _, _, pages in step.pages}
         self.admitted |= {admission.prompt_len: tables[admission.row] for admission in step.admissions}
         tokens = [0] * len(step.rows)
         return SimpleNamespace(unsampled=False, done=lambda: True, tokens=lambda: tokens, results=tuple)

@@ -70,7 +70,7 @@ def test_requests_that_arrive_together_compute_and_hold_a_cold_prefix_once():
     prompts = [prefix + prompt_of(3, seed) for seed in range(4)]
     assert Engine(runner).generate(prompts, 3) == [expected(prompt, 3) for prompt in prompts]
     assert runner.steps[0].counts == [27, 3, 3, 3]
-    assert len({tuple(pages[:6]) for _, _, pages in runner.steps[0].pages}) == 1
+    assert len({tuple(pages[:6]) for *_, pages in runner.steps[0].pages}) == 1
 
 
 def test_a_second_turn_finds_the_first_turns_output():

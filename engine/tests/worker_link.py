@@ -188,12 +188,21 @@ def running(runner, host="127.0.0.1", port=0, tier=None, settings=None):
 
 
 @contextmanager
-def tiered(pages=8, host_pages=64, policy="through", disk=None, disk_pages=64, may_grow=None, **runner):
+def tiered(
+    pages=8,
+    host_pages=64,
+    policy="through",
+    disk=None,
+    disk_pages=64,
+    may_grow=None,
+    make=FakeRunner,
+    **runner,
+):
     """A worker of the fake model with a host tier, and with a disk tier if `disk` is a folder."""
     from tandem.tiers.disk import BLOCK_BYTES, DiskTier
     from tandem.tiers.host_memory import HostMemory
 
-    runner = FakeRunner(pages, **runner)
+    runner = make(pages, **runner)
     disk = disk and DiskTier(disk, disk_pages * BLOCK_BYTES, runner.pages)
     wait_until(lambda: not (disk and disk.busy))  # its folder is listed
     with running(runner, tier=HostTier(HostMemory(runner.pages, host_pages), policy, disk, may_grow)) as link:

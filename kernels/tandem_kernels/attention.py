@@ -38,6 +38,7 @@ class Softmax(NamedTuple):
     cap: float | None = None  # a score s becomes cap * tanh(s / cap)
     chunked: bool = False  # the window does not slide: it starts at the last multiple of its size
     sinks: Tensor | None = None  # [query heads]: the score of one more key, whose value is zero
+    table_at: int = 0  # where in a row's page tables the one of this layer's cache group begins
 
     def __repr__(self) -> str:
         """It is part of the names of pages, so it holds no weights, and nothing that a model does not use."""
@@ -87,13 +88,15 @@ def attend_reference(q: Tensor, cache: Tensor, pages: Tensor, start: int, softma
     """Attention of one request's tokens, which stand at positions from `start` on.
 
     q: [tokens, query heads, head_dim]; cache: one layer of the pool
-    pages: its page table. In a cache of one plane, keys are their own values.
+    pages: its page tables. In a cache of one plane, keys are their own values.
     """
     tokens, heads, head_dim = q.shape
-    kv_heads, end = cache.shape[2], start + tokens
-    planes = read_pages(cache, pages[: math.ceil(end / page_tokens(cache))], q.dtype)[:, :, :end]
-    k, v, positions = planes[0], planes[-1], torch.arange(end, device=q.device)
-    visible = softmax.visible(positions[start:], positions)
+    kv_heads, end, size = cache.shape[2], start + tokens, page_tokens(cache)
+    first = max(0, start - softmax.window + 1) // size * size if softmax.window else 0
+    held = pages[softmax.table_at :][first // size : math.ceil(end / size)]
+    planes = read_pages(cache, held, q.dtype)[:, :, : end - first]
+    k, v, positions = planes[0], planes[-1], torch.arange(first, end, device=q.device)
+    visible = softmax.visible(positions[start - first :], positions)
     if softmax.cap or softmax.sinks is not None:
         grouped = q.float().view(tokens, kv_heads, -1, head_dim)
         scores = torch.einsum("thgd,hkd->hgtk", grouped, k.float()) * softmax.scale
@@ -103,7 +106,7 @@ def attend_reference(q: Tensor, cache: Tensor, pages: Tensor, start: int, softma
         if softmax.sinks is not None:
             sinks = softmax.sinks.float().view(kv_heads, -1, 1, 1).expand(-1, -1, tokens, 1)
             scores = torch.cat([scores, sinks], dim=-1)
-        weights = scores.softmax(-1)[..., :end]
+        weights = scores.softmax(-1)[..., : end - first]
         return torch.einsum("hgtk,hkd->thgd", weights, v.float()).reshape(q.shape).to(q.dtype)
     out = torch.nn.functional.scaled_dot_product_attention(
         q.transpose(0, 1)[None], k[None], v[None], visible, scale=softmax.scale, enable_gqa=heads != kv_heads
@@ -133,7 +136,9 @@ def attend(
     small = q.element_size() > 2 or block_dim > 128
     few_keys = 32 if shared_bytes(q.device) > 128 << 10 else 16
 
-    scale, window, cap, chunked, sinks = softmax
+    scale, window, cap, chunked, sinks, table_at = softmax
+    if table_at:
+        pages = pages[:, table_at:]
     # The kernel's scores are to base 2. With a cap, `scale` multiplies the tanh, and `squash` its argument.
     scale, squash = (cap or scale) * math.log2(math.e), scale / cap if cap else None
 

@@ -14,7 +14,7 @@ class Rows(NamedTuple):
     """All int32. A row's `computed` passes its `known` only while drafts are being verified."""
 
     tokens: Tensor  # [rows, max_model_len]
-    pages: Tensor  # [rows, most pages]: the page table
+    pages: Tensor  # [rows, groups x most pages]: a page table for each cache group
     known: Tensor  # [rows]
     computed: Tensor  # [rows]
     sampling: Tensor  # [rows, 16]: see `sampling.pack`
@@ -26,7 +26,9 @@ class Inputs(NamedTuple):
 
     tokens: Tensor
     positions: Tensor
-    slots: Tensor  # where its key and value go: page * page_size + offset, or -1 for padding
+    slots: (
+        Tensor  # [groups, tokens]: where its key and value go: page * page_size + offset, or -1 for padding
+    )
 
 
 def write_runs_reference(target: Tensor, packet: Tensor, table_at: int, runs: int) -> None:
@@ -64,20 +66,22 @@ def gather_inputs_reference(rows: Rows, entries: Tensor, page_size: int, inputs:
         span = slice(first, first + count)
         inputs.tokens[span] = rows.tokens[row, positions]
         inputs.positions[span] = positions
-        inputs.slots[span] = rows.pages[row, positions // page_size] * page_size + positions % page_size
+        tables = rows.pages[row].view(len(inputs.slots), -1)
+        inputs.slots[:, span] = tables[:, positions // page_size] * page_size + positions % page_size
         rows.computed[row] += count
-    inputs.tokens[used:], inputs.positions[used:], inputs.slots[used:] = 0, 0, -1
+    inputs.tokens[used:], inputs.positions[used:], inputs.slots[:, used:] = 0, 0, -1
 
 
 def gather_inputs(rows: Rows, entries: Tensor, page_size: int, inputs: Inputs, used: int) -> None:
     """See `gather_inputs_reference`."""
     _gather_inputs[(entries.shape[0] + 1,)](
         rows.tokens, rows.pages, rows.computed, entries, *inputs, used, inputs.tokens.shape[0],
-        rows.tokens.stride(0), rows.pages.stride(0), page_size, 512,
+        rows.tokens.stride(0), rows.pages.stride(0), inputs.slots.stride(0), len(inputs.slots),
+        page_size, 512,
     )  # fmt: skip
 
 
-@triton.jit(do_not_specialize=["used", "padded", "tokens_stride", "pages_stride"])
+@triton.jit(do_not_specialize=["used", "padded", "tokens_stride", "pages_stride", "slots_stride"])
 def _gather_inputs(
     row_tokens_ptr: tl.tensor,
     row_pages_ptr: tl.tensor,
@@ -90,6 +94,8 @@ def _gather_inputs(
     padded: tl.tensor,
     tokens_stride: tl.tensor,
     pages_stride: tl.tensor,
+    slots_stride: tl.tensor,
+    GROUPS: tl.constexpr,
     PAGE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
@@ -98,7 +104,8 @@ def _gather_inputs(
             pad = block + tl.arange(0, BLOCK)
             tl.store(tokens_ptr + pad, 0, pad < padded)
             tl.store(positions_ptr + pad, 0, pad < padded)
-            tl.store(slots_ptr + pad, -1, pad < padded)
+            for group in tl.static_range(GROUPS):
+                tl.store(slots_ptr + group * slots_stride + pad, -1, pad < padded)
     else:
         entry = entries_ptr + 3 * tl.program_id(0)
         row, first, count = tl.load(entry).to(tl.int64), tl.load(entry + 1), tl.load(entry + 2)
@@ -106,13 +113,15 @@ def _gather_inputs(
         for block in range(0, count, BLOCK):
             i = block + tl.arange(0, BLOCK)
             inside, position = i < count, start + i
-            page = tl.load(row_pages_ptr + row * pages_stride + position // PAGE, inside)
             tl.store(
                 tokens_ptr + first + i,
                 tl.load(row_tokens_ptr + row * tokens_stride + position, inside),
                 inside,
             )
             tl.store(positions_ptr + first + i, position, inside)
-            tl.store(slots_ptr + first + i, page * PAGE + position % PAGE, inside)
+            for group in tl.static_range(GROUPS):
+                table = row_pages_ptr + row * pages_stride + group * (pages_stride // GROUPS)
+                slot = tl.load(table + position // PAGE, inside) * PAGE + position % PAGE
+                tl.store(slots_ptr + group * slots_stride + first + i, slot, inside)
         tl.debug_barrier()  # every warp has read `start`
         tl.store(computed_ptr + row, start + count)

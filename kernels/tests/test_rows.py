@@ -25,16 +25,18 @@ def test_runs_land_where_their_table_says(device):
 
 def test_inputs_follow_each_rows_own_length_and_the_rest_is_padding(device):
     tokens = torch.randint(1, 999, (4, 900), dtype=torch.int32, device=device)
-    pages = torch.randperm(4 * 57, dtype=torch.int32, device=device).view(4, 57)
+    pages = torch.randperm(8 * 57, dtype=torch.int32, device=device).view(4, 2 * 57)
     entries = torch.tensor([[3, 700, 1], [0, 0, 700], [1, 701, 1]], dtype=torch.int32, device=device)
     results = []
     for gather in (gather_inputs, gather_inputs_reference):
         computed = torch.tensor([30, 899, 5, 16], dtype=torch.int32, device=device)
-        inputs = torch.full((3, 768), 77, dtype=torch.int32, device=device)
-        gather(Rows(tokens, pages, None, computed, None, None), entries, 16, Inputs(*inputs), 702)
+        inputs = torch.full((4, 768), 77, dtype=torch.int32, device=device)
+        gather(
+            Rows(tokens, pages, None, computed, None, None), entries, 16, Inputs(*inputs[:2], inputs[2:]), 702
+        )
         results.append((inputs.tolist(), computed.tolist()))
 
     assert results[0] == results[1]
     assert computed.tolist() == [730, 900, 5, 17]
-    assert inputs[:, 700].tolist() == [tokens[3, 16], 16, pages[3, 1] * 16]
-    assert inputs[:, 702].tolist() == [0, 0, -1]
+    assert inputs[:, 700].tolist() == [tokens[3, 16], 16, pages[3, 1] * 16, pages[3, 58] * 16]
+    assert inputs[:, 702].tolist() == [0, 0, -1, -1]

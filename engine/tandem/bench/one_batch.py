@@ -126,7 +126,8 @@ def _require_room(runner: Runner, batch: int, inputs: int, outputs: int) -> None
         raise SetupError(
             f"--input {inputs} and --output {outputs} pass the context of {capacity.max_model_len}"
         )
-    most = min(capacity.max_running, capacity.pages // -(-length // capacity.page_size))
+    pages = capacity.groups.peak(length, capacity.longest_chunk, capacity.page_size)
+    most = min(capacity.max_running, capacity.pages // pages)
     if batch > most:
         raise SetupError(f"--batch {batch} does not fit: the worker runs {most} requests of {length} tokens")
 

@@ -33,6 +33,10 @@ class EngineSettings(Settings):
     kv_tokens: int | None = Field(
         None, ge=2, description="Usable tokens of a worker's device cache. Default: what free memory holds."
     )
+    window_cache: bool = Field(
+        True,
+        description="Layers that see only a window give up the pages behind it, where the model has any.",
+    )
     host_cache_gb: float | None = Field(
         None,
         ge=0,
@@ -131,9 +135,11 @@ def check_speculation(engine: EngineSettings) -> None:
 
 def check_same_pages(prefill: EngineSettings, decode: EngineSettings) -> None:
     """Or no request would ever be split."""
-    first, second = ((e.kv_cache_dtype, e.draft_model, e.speculate == "mtp") for e in (prefill, decode))
+    first, second = (
+        (e.kv_cache_dtype, e.window_cache, e.draft_model, e.speculate == "mtp") for e in (prefill, decode)
+    )
     if first != second:
         raise ValueError(
-            "prefill and decode could not share pages: set kvCacheDtype, draftModel and "
+            "prefill and decode could not share pages: set kvCacheDtype, windowCache, draftModel and "
             "`speculate: mtp` in engine, for both"
         )

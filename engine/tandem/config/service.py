@@ -298,8 +298,13 @@ class ServiceSpec(Settings):
 
     def engine_of(self, role: Role) -> EngineSettings:
         """`engine`, with what the pool of `role` sets laid over it."""
-        override = self.pools()[role].engine.model_dump(exclude_unset=True)
-        return EngineSettings.model_validate(self.engine.model_dump(exclude_unset=True) | override)
+        common = self.engine.model_dump(exclude_unset=True)
+        given = {
+            key: common | pool.engine.model_dump(exclude_unset=True) for key, pool in self.pools().items()
+        }
+        if len({settings.get("pp", 1) > 1 for settings in given.values()}) > 1:
+            given[role]["window_cache"] = False  # a pipeline has none, and both pools need the same pages
+        return EngineSettings.model_validate(given[role])
 
     def spread_of(self, role: Role) -> tuple[int, int]:
         """The fewest nodes among which the ranks of a worker divide evenly, and the ranks on each."""

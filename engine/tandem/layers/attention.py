@@ -47,11 +47,17 @@ class Attention:
         self.shape, self.softmax, self.norms = shape, softmax, norms
         self.cache_shape = (2, shape.kv_heads, shape.head_dim)  # of its slice of a page: planes, heads, width
         self._index, self._rotary, self._kernels = index, rotary, kernels
+        self._group = 0
+
+    def join(self, group: int, table_at: int) -> None:
+        """Have its keys and values in the pages of that cache group."""
+        self._group, self.softmax = group, self.softmax._replace(table_at=table_at)
 
     def __call__(self, qkv: Tensor, batch: Batch) -> Tensor:
         """[tokens, (heads + 2 * kv heads) * head_dim] -> [tokens, heads * head_dim]."""
         heads, _, head_dim = self.shape
         qkv, cache, inputs = qkv.view(qkv.shape[0], -1, head_dim), batch.caches[self._index], batch.inputs
         rotary = self._rotary if batch.angles is None else self._rotary._replace(angles=batch.angles)
-        self._kernels.rope_and_store(qkv, cache, rotary, inputs.positions, inputs.slots, self.norms)
+        slots = inputs.slots[self._group]
+        self._kernels.rope_and_store(qkv, cache, rotary, inputs.positions, slots, self.norms)
         return batch.attend(qkv[:, :heads], cache, self.softmax).flatten(1)

@@ -22,7 +22,7 @@ class Block(NamedTuple):
     first: int
     start: int  # positions
     end: int
-    pages: Tensor  # their request's page table
+    pages: Tensor  # their request's page tables
 
 
 def attend_blocks(
@@ -32,7 +32,9 @@ def attend_blocks(
     kv_heads, page_size, head_dim = cache.shape[2], page_tokens(cache), cache.shape[4]
     for first, start, end, pages in blocks:
         oldest = max(0, start - softmax.window + 1) if softmax.window else 0
-        held = read_pages(cache, pages[oldest // page_size : -(-end // page_size)], q.dtype)
+        held = read_pages(
+            cache, pages[softmax.table_at :][oldest // page_size : -(-end // page_size)], q.dtype
+        )
         k, v = held[:, None, :, oldest % page_size :][:, :, :, : end - oldest]
         span = slice(first, first + end - start)
         # The heads of a group go as more queries, which every kernel takes.

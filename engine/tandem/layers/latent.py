@@ -61,5 +61,7 @@ class LatentAttention(Attention):
     def attend(self, q: Tensor, latent: Tensor, batch: Batch) -> Tensor:
         """[tokens, heads * (plain + turned)] and [tokens, rank + turned] -> [tokens, heads * value]."""
         q, cache, inputs = q.view(len(q), self.shape.heads, -1), batch.caches[self._index], batch.inputs
-        self._kernels.store_latent(q, latent, cache, self._rotary, inputs.positions, inputs.slots, self._norm)
+        self._kernels.store_latent(
+            q, latent, cache, self._rotary, inputs.positions, inputs.slots[0], self._norm
+        )
         return batch.attend(q, cache, self._expansion).flatten(1)

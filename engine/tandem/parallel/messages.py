@@ -66,7 +66,7 @@ class Order(Message):
 
     least_tokens: int  # it is padded to at least this many
     admissions: list[tuple[int, int, int]]  # row, computed tokens, adapter's slot
-    pages: list[tuple[int, int, list[int]]]
+    pages: list[tuple[int, int, int, list[int]]]
     rows: list[int]
     starts: list[int]
     counts: list[int]

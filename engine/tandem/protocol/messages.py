@@ -54,6 +54,7 @@ class Peer(Struct, frozen=True):
 
     host: str
     port: int
+    tokens: int = 0  # of the request, that the router believes it to have
 
 
 class Submit(Struct, tag=True, omit_defaults=True):

@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from tandem.config.engine import Role
 from tandem.protocol.adapters import Named
+from tandem.protocol.groups import Groups
 from tandem.protocol.options import Abilities
 
 # A "follower" is another node of a worker that spans several. It takes no request.
@@ -55,6 +56,13 @@ class Capacity(Struct, frozen=True):
     updated_from: tuple[str, str] | None = None  # the last update's folder and digest, if it came from one
     adapter_slots: int = 0
     speculation: Speculation | None = None
+    groups: Groups = Groups()
+
+    @property
+    def longest_chunk(self) -> int:
+        """It may pass the budget, to finish a picture that no chunk may end in."""
+        sight = self.abilities.sight
+        return self.step_tokens + (sight.tile_tokens if sight and sight.whole else 0)
 
 
 class Status(Struct, tag=True):

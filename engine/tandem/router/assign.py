@@ -55,7 +55,10 @@ class Assigner:
         assert placement
         if done and leaver in draining:  # it has every page, whatever it has reported so far
             placement.peer = leaver.name
-        self._send(stream, tokens, placement, last_resort)
+        at_peer = (
+            demand.tokens if placement.peer is None or leaver in draining else offered[placement.peer].stored
+        )
+        self._send(stream, tokens, placement, at_peer, last_resort)
 
         for leg in filter(None, (stream.prefill, stream.leg)):
             cached = offered[leg.link.name].cached
@@ -71,7 +74,9 @@ class Assigner:
                 leg.link.adapters_on_device.add(stream.adapter.digest)
         return True
 
-    def _send(self, stream: Stream, tokens: bytes, placement: Placement, last_resort: bool) -> None:
+    def _send(
+        self, stream: Stream, tokens: bytes, placement: Placement, at_peer: int, last_resort: bool
+    ) -> None:
         links, leg_id, results = self._fleet.links, next(self._ids), stream.results
 
         def submit(max_tokens: int, peer: Link | None) -> Submit:
@@ -82,7 +87,7 @@ class Assigner:
                 max_tokens,
                 stream.sampling,
                 stream.stop_tokens,
-                peer=Peer(*peer.address) if peer else None,
+                peer=Peer(*peer.address, at_peer) if peer else None,
                 priority=stream.priority,
                 cache_salt=stream.cache_salt,
                 media=stream.media,

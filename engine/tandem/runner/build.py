@@ -111,7 +111,9 @@ def _lay_out(loaded: Loaded, model: Model, settings: EngineSettings, progress: P
     rows = min(settings.max_running, step_tokens)
     draws = most_draws(rows, step_tokens, context, settings)
     models = [parts, loaded.draft.parts] if loaded.draft else [parts]
-    layouts = [page_layout(each, page_size, settings) for each in models]
+    groups, depth, places = loaded.grouping
+    layers = depth if groups.windowed else 0
+    layouts = [page_layout(each, page_size, settings, layers) for each in models]
     page_bytes = sum(layout.nbytes for layout in layouts)
     generates = not isinstance(loaded.model, Pooled)
     for each in models:
@@ -120,11 +122,17 @@ def _lay_out(loaded: Loaded, model: Model, settings: EngineSettings, progress: P
             tune_products(each, settings)
     experts = start_experts(parts)
     # Rows take memory by the context, so they are made no longer than any cache could be.
-    row_tokens = min(context, memory.free_bytes(device, settings) // page_bytes * page_size + page_size)
     room = step_tokens + spare_tokens(model)
+    need = memory.Need(page_bytes, page_size, groups, room)
+    row_tokens = min(
+        context, need.longest(memory.free_bytes(device, settings) // page_bytes, context) + page_size
+    )
     sampled, more = vocab if ranks.leads else 1, plan_words(room, settings)
-    state = DeviceState(draws, row_tokens, page_size, room, sampled, device, kernels, more)
-    parts.padding = state.inputs.slots
+    state = DeviceState(draws, row_tokens, page_size, room, sampled, device, kernels, more, groups.total)
+    parts.padding = state.inputs.slots[0]
+    for layer, (group, _) in zip(parts.attentions, places, strict=True):
+        if group:
+            layer.join(group, group * state.table_words)
     backend = choose_backend(parts, state, page_size, settings, progress)
     adapters = None
     if settings.lora_slots:
@@ -135,23 +143,27 @@ def _lay_out(loaded: Loaded, model: Model, settings: EngineSettings, progress: P
 
     free = memory.free_bytes(device, settings) - media_bytes(model, parts)
     free -= sum(_working_bytes(each, vocab, draws, step_tokens) for each in models)
-    pages, longest = memory.size_cache(free, page_bytes, page_size, context, device, settings)
+    pages, longest = memory.size_cache(free, need, context, device, settings)
     pages, longest = min(ranks.each(pages)), min(ranks.each(min(longest, row_tokens)))
     if longest < context:
         log.warning("the cache holds %d tokens, so requests are limited to that, not %d", longest, context)
     values, pools = allocate_pages(pages, layouts, device)
 
-    whole_page = page_layout(loaded.whole, page_size, settings)
+    whole_page = page_layout(loaded.whole, page_size, settings, layers)
     residence = Residence(parts, pools[0], loaded.origin, whole_page.shape, values)
     sizes = longest, vocab, page_size, pages, rows, step_tokens, TILE_TOKENS[device.type]
     capacity = Capacity(residence.fingerprint, *sizes, origin=residence.digest, stages=ranks.sharding.pp)
-    residence.adapters, capacity = adapters, replace(capacity, adapter_slots=settings.lora_slots or 0)
+    residence.adapters, capacity = (
+        adapters,
+        replace(capacity, adapter_slots=settings.lora_slots or 0, groups=groups),
+    )
     if drafting:
         model = drafting.target_model
     if media:
         model, backend, residence.encoded = media.model, media, media.encoded
         capacity = replace(capacity, abilities=Abilities(sight=media.sight))
-    planner = Planner(state, backend, Forward(model, state, pools[0].unbind(1)), kernels, page_size, experts)
+    caches = tuple(pools[0][:, place] for _, place in places)
+    planner = Planner(state, backend, Forward(model, state, caches), kernels, page_size, experts)
     if settings.speculate and ranks.leads:
         drafter = drafting.drafter(pools[1]) if drafting else Repeater(state, kernels)
         planner.sampler = Verifier(state, kernels, drafter)

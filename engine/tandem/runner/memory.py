@@ -1,6 +1,7 @@
 """How much memory a worker has, and how many pages that gives."""
 
 import contextlib
+from bisect import bisect_right
 from pathlib import Path
 from typing import NamedTuple
 
@@ -8,6 +9,7 @@ import torch
 
 from tandem.config.engine import EngineSettings
 from tandem.config.errors import SetupError
+from tandem.protocol.groups import Groups
 
 GIB = 1 << 30
 CUDA_OVERHEAD = GIB  # the context, libraries and graphs, which torch does not count
@@ -44,24 +46,48 @@ class CacheSize(NamedTuple):
     context: int  # the longest request
 
 
+class Need(NamedTuple):
+    """What tokens take of the cache."""
+
+    page_bytes: int
+    page_size: int
+    groups: Groups = Groups()
+    chunk: int = 0  # the most tokens of a request in one step
+
+    def of_tokens(self, tokens: int) -> int:
+        """Pages, with every layer keeping all of them."""
+        return -(-tokens // self.page_size) * self.groups.total
+
+    def of_request(self, tokens: int) -> int:
+        return self.groups.peak(tokens, self.chunk, self.page_size)
+
+    def longest(self, pages: int, context: int) -> int:
+        return max(0, bisect_right(range(context + 1), pages, key=self.of_request) - 1)
+
+
 def size_cache(
-    free: int, page_bytes: int, page_size: int, context: int, device: torch.device, settings: EngineSettings
+    free: int, need: Need, context: int, device: torch.device, settings: EngineSettings
 ) -> CacheSize:
     """`free` bytes are there for the cache. The context shrinks to fit, unless the user chose it."""
-    tokens = settings.kv_tokens
+    tokens, page_bytes = settings.kv_tokens, need.page_bytes
     if tokens is None:
-        room = (free if device.type == "cuda" else int(free * CPU_CACHE_SHARE)) // page_bytes * page_size
+        room = (free if device.type == "cuda" else int(free * CPU_CACHE_SHARE)) // page_bytes
         # More than the rows can fill serves as a prefix cache, but on a CPU it is not worth the memory.
-        room = room if device.type == "cuda" else min(room, settings.max_running * context)
-        tokens = max(room, settings.max_model_len or min(context, SHORTEST_CONTEXT))
+        room = room if device.type == "cuda" else min(room, need.of_tokens(settings.max_running * context))
+        tokens = settings.max_model_len or min(context, SHORTEST_CONTEXT)
+        pages = max(room, need.of_request(tokens))
     elif tokens < (settings.max_model_len or 0):
         raise SetupError(
             f"a cache of {tokens} tokens cannot hold a request of {settings.max_model_len}: "
             "raise `engine.kvTokens` (--kv-tokens), or lower `engine.maxModelLen` (--max-model-len)"
         )
-    pages = -(-tokens // page_size)
+    else:
+        pages, context = need.of_tokens(tokens), min(context, tokens)
     if pages * page_bytes > free:
-        fits = max(0, free) // page_bytes * page_size
+        fits = max(0, free) // page_bytes
+        fits = (
+            fits // need.groups.total * need.page_size if settings.kv_tokens else need.longest(fits, tokens)
+        )
         setting = (
             "`engine.kvTokens` (--kv-tokens)"
             if settings.kv_tokens
@@ -74,7 +100,7 @@ def size_cache(
             f"too little memory: a cache of {tokens} tokens needs {_size(pages * page_bytes)}, "
             f"and the {_name(device)} has {_size(max(0, free))} left after the weights: {way_out}"
         )
-    return CacheSize(pages, min(context, tokens))
+    return CacheSize(pages, need.longest(pages, context))
 
 
 def _free_host_bytes() -> int:

@@ -27,12 +27,13 @@ class PageLayout(NamedTuple):
         return self.values * self.dtype.itemsize
 
 
-def page_layout(parts: Parts, page_size: int, settings: EngineSettings) -> PageLayout:
+def page_layout(parts: Parts, page_size: int, settings: EngineSettings, layers: int = 0) -> PageLayout:
+    """Of a page with so many layers, or with all."""
     planes, kv_heads, width = parts.attentions[0].cache_shape
     rows, dtype = page_size, parts.dtype
     if settings.kv_cache_dtype == "fp8":
         rows, dtype = fp8_rows(page_size, width), torch.uint8
-    return PageLayout((len(parts.attentions), planes, kv_heads, rows, width), dtype)
+    return PageLayout((layers or len(parts.attentions), planes, kv_heads, rows, width), dtype)
 
 
 def allocate_pages(

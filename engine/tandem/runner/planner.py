@@ -34,8 +34,8 @@ class Planner:
         state = self.state
         for admission in step.admissions:
             state.admit(admission)
-        for row, first, pages in step.pages:
-            state.add_pages(row, first, pages)
+        for added in step.pages:
+            state.add_pages(*added)
 
         rows, starts, counts = np.array([step.rows, step.starts, step.counts], np.int32)
         order = np.argsort(-counts, kind="stable")

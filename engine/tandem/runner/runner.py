@@ -138,7 +138,7 @@ class Runner(BaseRunner):
         pages = list(range(-(-tokens // self.capacity.page_size)))
         admission = Admission(0, bytes(4 * tokens), tokens, 0, Sampling(repetition_penalty=1.1))
         # A pipeline's first stage knows only the tokens that a step carries.
-        return Step([admission], [(0, 0, pages)], [0], [0], [tokens], admission.tokens)
+        return Step([admission], [(0, 0, 0, pages)], [0], [0], [tokens], admission.tokens)
 
 
 def _within(

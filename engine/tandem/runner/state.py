@@ -47,8 +47,10 @@ class DeviceState:
         device: torch.device,
         kernels: Suite,
         more_words: int = 0,
+        groups: int = 1,
     ) -> None:
-        pages = -(-context // page_size)
+        self.table_words = -(-context // (4 * page_size)) * 4  # so that every table is aligned alike
+        pages = groups * self.table_words
         size = rows * (context + pages + sampling.WORDS + 6) + 16 * step_tokens + PLAN_WORDS + more_words
         if size >= 1 << 31:
             raise SetupError(
@@ -68,7 +70,8 @@ class DeviceState:
         # The drafted entries follow once more.
         self.entries = self.words(rows * 3).view(rows, 3)  # row, first token in the step, tokens
         self.last = self.words(rows)  # the token in the step that each row of logits follows
-        self.inputs = Inputs(*torch.zeros(3, -(-step_tokens // 16) * 16, dtype=torch.int32, device=device))
+        columns = torch.zeros(2 + groups, -(-step_tokens // 16) * 16, dtype=torch.int32, device=device)
+        self.inputs = Inputs(columns[0], columns[1], columns[2:])
         self.host_pages: Ints = np.zeros((rows, pages), np.int32)
         self.slots: Ints = np.zeros(rows, np.int32)  # of each row's adapter, on the host
         self.arrived: dict[int, tuple[Media, ...]] = {}  # by row, until `runner.media` takes them
@@ -102,7 +105,8 @@ class DeviceState:
         if penalties != (0, 0, 1):
             self._count_seen(rows.seen[row], tokens, admission.prompt_len)
 
-    def add_pages(self, row: int, first: int, pages: list[int]) -> None:
+    def add_pages(self, row: int, group: int, first: int, pages: list[int]) -> None:
+        first += group * self.table_words
         table = self.host_pages[row, first : first + len(pages)]
         table[:] = pages
         self.write(self.rows.pages, table, row * self.host_pages.shape[1] + first)

@@ -19,6 +19,7 @@ class Batch:
     draft: int = 0  # as in the step
     drafted: list[int] = field(default_factory=list)
     leaving: list[Request] = field(default_factory=list)  # their pages are released when this step ends
+    behind: list[int] = field(default_factory=list)  # and so are these, which windows have left
     then: list[Callable[[], None]] = field(default_factory=list)
 
     def void(self, request: Request) -> None:

@@ -57,7 +57,10 @@ class Request:
     computed: int = 0  # tokens that are in `pages` once every scheduled step has ended
     pages: list[int] = field(default_factory=list)
     names: list[bytes] = field(default_factory=list)  # of the whole pages of `tokens`, as far as needed yet
-    published: int = 0  # pages that the cache has been told of
+    published: int = 0  # stretches whose pages the cache has been told of
+    floor: int = 0  # the first stretch for which it has pages of window groups
+    aim: int = 0  # the most tokens that a cache or a tier may still spare it
+    tiers_failed: bool = False  # they fell short of that, so it reuses only what the device has
     fetched: int = 0  # tokens that came from a peer
     row: int = NO_ROW
     slot: int = NO_SLOT  # of its adapter, on the device

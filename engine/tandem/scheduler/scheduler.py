@@ -58,7 +58,7 @@ class Scheduler(Paging):
 
     @property
     def _spare_pages(self) -> int:
-        return self.running // ROWS_PER_SPARE_PAGE
+        return self.running // ROWS_PER_SPARE_PAGE * self.groups.total
 
     @property
     def has_tasks_to_watch(self) -> bool:
@@ -131,7 +131,9 @@ class Scheduler(Paging):
             request, _ = self._filled.popitem(last=False)
             self._give_row(request, step)
             budget -= self._add_chunk(request, 1, step, batch)
-        if self._chunked:
+        if self._chunked and self.groups.windowed and not self._extend(self._chunked, step):
+            budget = 0
+        elif self._chunked:
             budget = _bounded(budget, self._chunked)
             budget -= self._add_chunk(self._chunked, budget, step, batch)
         while budget and self._free_rows and (admitted := self._next_prompt(budget)):
@@ -166,6 +168,8 @@ class Scheduler(Paging):
                 self.end(request, request.end_reason())
         self.generated_tokens += len(batch.sampling) - wasted
 
+        if batch.behind:
+            self.pool.release(batch.behind)
         for request in batch.leaving:
             self._settle(request)
         for call in batch.then:
@@ -198,7 +202,7 @@ class Scheduler(Paging):
     def restored(self, request: Request) -> None:
         """Take back a request that `restore` took. It may have ended, or given up its pages, meanwhile."""
         self._restoring -= 1
-        if request.pages and not request.ended:
+        if request.pages and not request.ended and self._reached_aim(request):
             self._restored[request] = None
         else:
             self._settle(request)
@@ -242,17 +246,18 @@ class Scheduler(Paging):
             if self.turned_away and self._waiting.yields_to(self.turned_away):
                 break
             request = self._waiting.head()
-            known = len(request.tokens)
-            if self._whole_prompts and known > _bounded(budget, request):
+            if self._whole_prompts and len(request.tokens) > _bounded(budget, request):
                 break
-            # The last token is always computed, since sampling needs its logits.
-            if not self._claim(request, self.cached_prefix(request, known - 1), known, self._spare_pages):
+            if not self._claim_prompt(request, self._spare_pages):
                 self.starved = True
                 break
             self._waiting.admit(request)
-            if not self.restore(request):
+            if self.restore(request):
+                self._restoring += 1
+            elif self._reached_aim(request):
                 return request
-            self._restoring += 1
+            else:
+                self._settle(request)
         return None
 
     def _give_row(self, request: Request, step: Step) -> None:
@@ -262,7 +267,7 @@ class Scheduler(Paging):
         step.admissions.append(
             Admission(row, *known, request.sampling, request.task, generates, request.media, request.slot)
         )
-        step.pages.append((row, 0, request.pages.copy()))
+        self._write_tables(request, 0, step)
         if not request.started:
             request.started = True
             reused = min(request.computed, request.prompt_len)
@@ -308,10 +313,12 @@ class Scheduler(Paging):
         batch.sampling.append(request)
         self._decoding[request] = None
         self._set_check(request)
+        if self.groups.windowed:  # its last chunk's pages are behind it
+            request.check_next()
         return min(budget, end - start)
 
     def _set_check(self, request: Request) -> None:
-        room = min(len(request.pages) * self.page_size, request.max_len - 1)
+        room = min(self.room(request), request.max_len - 1)
         request.check_at = max(room, request.computed)
 
     def _may_go_on(self, request: Request, step: Step) -> bool:
@@ -320,27 +327,47 @@ class Scheduler(Paging):
             return False
         if request.task and not request.task.may_draw():
             return False
-        if request.computed < len(request.pages) * self.page_size:
+        if self.groups.windowed:
+            self._drop_behind(request)
+        if request.computed < self.room(request):
             self._set_check(request)
             return True
-        while not self.pool.available:
+        while self.pool.available < self.groups.total:
             self.starved = True
-            if self.pool.lent or any(batch.leaving for batch in self._in_flight):
-                return False  # pages are about to come back
+            if self._pages_are_coming:
+                return False
             victim = self._chunked or next(reversed(self._decoding))  # the youngest: not in this step yet
             self.preemptions += 1
             self._vacate(victim)
             if victim is request:
                 return False
-        self._add_page(request, step)
+        self._add_pages(request, 1, step)
         self._set_check(request)
         return True
 
-    def _add_page(self, request: Request, step: Step) -> None:
-        self.advance(request, request.computed)
-        page = self.pool.allocate(1)
-        step.pages.append((request.row, len(request.pages), page))
-        request.pages += page
+    @property
+    def _pages_are_coming(self) -> bool:
+        return bool(self.pool.lent) or any(batch.leaving or batch.behind for batch in self._in_flight)
+
+    def _drop_behind(self, request: Request) -> None:
+        behind = self._take_behind(request)
+        if self._in_flight:
+            self._in_flight[-1].behind += behind
+        else:
+            self.pool.release(behind)
+
+    def _extend(self, request: Request, step: Step) -> bool:
+        """With window groups, a prompt gets its pages chunk by chunk. False if it cannot go on now."""
+        self._drop_behind(request)
+        stretches = self._lacks_for_chunk(request)
+        if stretches * self.groups.total <= self.pool.available:
+            self._add_pages(request, stretches, step)
+            return True
+        self.starved = True
+        if not (self._decoding or self._pages_are_coming):  # those that have the pages may wait for it
+            self.preemptions += 1
+            self._vacate(request)
+        return False
 
     def _vacate(self, request: Request) -> None:
         """Take its row now, and its pages once no step uses them."""

@@ -77,10 +77,10 @@ class SpeculatingScheduler(Scheduler):
 
     def _has_room(self, request: Request, length: int, step: Step) -> bool:
         """A draft preempts nobody."""
-        if request.computed + length > len(request.pages) * self.page_size:
-            if self.pool.available <= self._spare_pages:
+        if request.computed + length > self.room(request):
+            if self.pool.available < self._spare_pages + self.groups.total:
                 return False
-            self._add_page(request, step)
+            self._add_pages(request, 1, step)
         return True
 
     def _verified(self, request: Request, accepted: int, length: int) -> None:

@@ -43,8 +43,8 @@ class Step:
     """
 
     admissions: list[Admission] = field(default_factory=list)
-    # (row, first index in its page table, page ids), applied after the admissions
-    pages: list[tuple[int, int, list[int]]] = field(default_factory=list)
+    # (row, cache group, first index in its page table, page ids), applied after the admissions
+    pages: list[tuple[int, int, int, list[int]]] = field(default_factory=list)
     rows: list[int] = field(default_factory=list)
     starts: list[int] = field(default_factory=list)
     counts: list[int] = field(default_factory=list)

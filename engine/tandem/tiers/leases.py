@@ -108,16 +108,18 @@ class Leases:
             reader.send(b"".join(frames))
 
     def _grow(self, lease: Lease, computed: int) -> None:
-        whole, rest = divmod(min(computed, lease.length), self._scheduler.page_size)
+        request, groups, size = lease.request, self._scheduler.groups, self._scheduler.page_size
+        whole, rest = divmod(min(computed, lease.length), size)
         count = whole + bool(rest and computed >= lease.length)  # a partial page only if it is the last
-        if added := lease.request.pages[len(lease.pages) : count]:
+        floor = groups.floor(lease.length, size)  # the reader needs only the last window
+        pages, _ = groups.split(request.pages, request.floor, floor)
+        if request.floor <= floor and (added := pages[len(lease.pages) : groups.pages(count, floor)]):
             if not lease.content:
-                request = lease.request
                 root = self._scheduler.root_of(request)
                 lease.content = content_name(root, request.tokens[: lease.length], request.media)
             self._scheduler.pool.share(added)
             lease.pages += added
-            lease.tokens = min(count * self._scheduler.page_size, lease.length)
+            lease.tokens = min(count * size, lease.length)
             lease.grown_at = monotonic()
             self._tell(lease.name, Offer(lease.name, lease.content, lease.tokens))
 

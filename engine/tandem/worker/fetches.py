@@ -136,7 +136,8 @@ class Fetches(Listener):
     def _place(self, fetch: _Fetch) -> bool:
         scheduler, request = self._scheduler, fetch.request
         cached = scheduler.cached_prefix(request, fetch.length)
-        lacked = request.names[len(cached)] if len(cached) < fetch.length // scheduler.page_size else None
+        has = scheduler.groups.stretches(len(cached), request.floor)
+        lacked = request.names[has] if has < fetch.length // scheduler.page_size else None
         if lacked in self._leaders:
             self._leaders[lacked].followers.append(fetch)
             return True
@@ -165,7 +166,8 @@ class Fetches(Listener):
         if fetch.open:
             if request.pages and fetch.offered > request.computed:
                 first, fetch.reading_to = request.computed // size, fetch.offered
-                self.tier.read(fetch.wanted, first, request.pages[first : -(-fetch.offered // size)])
+                pages = self._scheduler.pages_of(request, first, -(-fetch.offered // size))
+                self.tier.read(fetch.wanted, self._scheduler.groups.pages(first, request.floor), pages)
             return
         if request.ended or fetch.discarded or request.computed < fetch.length:
             self._scheduler.release(request)

@@ -177,9 +177,6 @@ class Loop:
         for link in tuple(self._links):
             link.connection.send(frame)
 
-    def has_page(self, name: bytes) -> bool:
-        return any(name in store for store in self._stores)
-
     def flush_cache(self) -> "tuple[int, Future[None] | None]":
         """Forget every page in every tier. Returns how many, and the deletion of the disk's files."""
         pages = len({name for store in self._stores for name in store.names()})

@@ -45,7 +45,11 @@ class Restores(Listener):
         self._followers: dict[bytes, list[Request]] = {}
         self._borrowings: dict[Wanted, _Borrowing] = {}
         self.host_tokens = self.disk_tokens = self.fetched_tokens = self.skipped = 0
-        scheduler.restore = self._start
+        scheduler.restore, scheduler.stored = self._start, self.has_page
+
+    def has_page(self, name: bytes) -> bool:
+        host = self._host
+        return name in self._scheduler.pool or bool(host and (name in host or name in (host.disk or ())))
 
     def borrow(self, peer: Peer, names: list[bytes], pages: list[int], done: Done) -> None:
         """Read as many of the first names as the peer has into device pages, which the caller holds."""
@@ -61,11 +65,11 @@ class Restores(Listener):
 
     def _start(self, request: Request) -> bool:
         """True if the request is ours until we call `scheduler.restored`."""
-        first = request.published
-        last = request.reusable(len(request.tokens) - 1) // self._scheduler.page_size
+        scheduler, floor = self._scheduler, request.floor
+        first, last = (scheduler.groups.pages(n, floor) for n in (request.published, self._aim(request)))
         if first >= last:
             return False
-        if (name := request.names[first]) in self._followers:
+        if (name := request.names[request.published]) in self._followers:
             self._scheduler.release(request)
             self._followers[name].append(request)
         elif self._ask_next_tier(request, first, last):
@@ -74,9 +78,13 @@ class Restores(Listener):
             return False
         return True
 
+    def _aim(self, request: Request) -> int:
+        return request.aim // self._scheduler.page_size
+
     def _ask_next_tier(self, request: Request, at: int, last: int) -> bool:
+        """`at` and `last` count in the request's list of pages."""
         host, disk = self._host, self._host and self._host.disk
-        names, pages = request.names[at:last], request.pages[at:last]
+        names, pages = self._scheduler.names_of(request, 0, self._aim(request))[at:], request.pages[at:last]
         done = partial(self._arrived, request, at, last)
         if host and names[0] in host and self._beats_computing(host.speed):
             host.load(names, pages, partial(done, "host"))
@@ -98,17 +106,19 @@ class Restores(Listener):
 
     def _arrived(self, request: Request, at: int, last: int, tier: str, count: int) -> None:
         scheduler = self._scheduler
-        tokens, at = count * scheduler.page_size, at + count
+        before, after = (scheduler.groups.stretches(pages, request.floor) for pages in (at, at + count))
+        tokens, at = (after - before) * scheduler.page_size, at + count
         if tier == "host":
             self.host_tokens += tokens
         elif tier == "disk":
             self.disk_tokens += tokens
         else:
             request.fetched += tokens
+            self.fetched_tokens += tokens
         if count and at < last and not request.ended and self._ask_next_tier(request, at, last):
             return
         followers = self._followers.pop(request.names[request.published])
-        scheduler.advance(request, at * scheduler.page_size)
+        scheduler.advance(request, after * scheduler.page_size)
         for waiting in (request, *reversed(followers)):
             scheduler.restored(waiting)
 
@@ -129,7 +139,6 @@ class Restores(Listener):
         borrowing = self._borrowings.pop(wanted)
         self._peers.close(wanted)
         count = 0 if error else borrowing.reading
-        self.fetched_tokens += count * self._scheduler.page_size
         if error:
             self._count_failure(wanted, error)
         borrowing.done(count)

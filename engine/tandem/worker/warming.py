@@ -37,7 +37,9 @@ def warm(loop: "Loop", peer: Peer) -> Steps:
 
     # Up to half of an empty cache. A full one gives up a quarter, since its own pages are of use too.
     limit = max(pool.free // 2, pool.available // 4)
-    lacking = [name for name in split_names(reply.result["names"]) if not loop.has_page(name)][:limit]
+    lacking = [name for name in split_names(reply.result["names"]) if not loop.restores.has_page(name)][
+        :limit
+    ]
     held: list[int] = []
     for first in range(0, len(lacking), BATCH_PAGES):
         names = lacking[first : first + BATCH_PAGES]
@@ -51,7 +53,9 @@ def warm(loop: "Loop", peer: Peer) -> Steps:
         if not count:
             break
     pool.release(held, 0)  # all at once, so that the hottest is evicted last
-    return {"tokens": len(held) * scheduler.page_size}
+    tokens = len(held) * scheduler.page_size // scheduler.groups.total
+    loop.restores.fetched_tokens += tokens
+    return {"tokens": tokens}
 
 
 def _borrow(loop: "Loop", peer: Peer, names: list[bytes], pages: list[int]) -> Generator[Wait, None, int]:

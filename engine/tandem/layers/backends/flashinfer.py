@@ -32,6 +32,7 @@ class Kind(NamedTuple):
     window: int | None = None
     cap: float | None = None
     chunked: bool = False
+    table_at: int = 0
 
     @property
     def slides(self) -> bool:
@@ -40,8 +41,8 @@ class Kind(NamedTuple):
 
 def kind_of(softmax: Softmax, context: int) -> Kind:
     if (softmax.window or context) >= context:
-        return Kind(cap=softmax.cap)
-    return Kind(softmax.window, softmax.cap, softmax.chunked)
+        return Kind(cap=softmax.cap, table_at=softmax.table_at)
+    return Kind(softmax.window, softmax.cap, softmax.chunked, softmax.table_at)
 
 
 def build(
@@ -141,7 +142,9 @@ class FlashInferBackend:
             assert kind.window
             long = within_windows(long, kind.window)
             skipped = long.starts // kind.window * kind.window // self._page_size
-        ends = long.starts + long.counts
+        elif kind.window:
+            skipped = np.maximum(0, long.starts - kind.window + 1) // self._page_size
+        ends, pages = long.starts + long.counts, pages[:, kind.table_at :]
         held = -(-ends // self._page_size)
         wrapper.plan(
             _pinned(np.append(long.firsts, long.counts.sum())),

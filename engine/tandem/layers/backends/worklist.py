@@ -50,9 +50,9 @@ def make_worklist(
     members, shared, at = [], [], machine.listed_at
     for group in groups:
         tokens = _ranges(entries.firsts[group.members], entries.counts[group.members])
-        item = np.array(
-            [[entries.rows[group.members[0]], at, len(tokens), group.start, group.end, 0]], np.int32
-        )
+        # The others may have given up pages that the hindmost one's window still reaches.
+        row = entries.rows[group.members[entries.starts[group.members].argmin()]]
+        item = np.array([[row, at, len(tokens), group.start, group.end, 0]], np.int32)
         members.append(tokens)
         shared.append(_tiles(item, machine.wide_tokens, causal=False))
         at += len(tokens)

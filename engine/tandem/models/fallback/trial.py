@@ -98,12 +98,11 @@ def _batch(tokens: Tensor, trace: Trace, context: int) -> Batch:
     """One request in one page, beside padding from the far end of the context, which must change nothing."""
     count, (_, kv_heads, head_dim) = len(tokens), trace.shape
     steps = torch.arange(count, device=tokens.device)
-    inputs = Inputs(
-        *(
-            torch.cat([column, column.new_tensor([padding])]).int()
-            for column, padding in ((tokens, 0), (steps, context - 1), (steps, -1))
-        )
+    ids, positions, slots = (
+        torch.cat([column, column.new_tensor([padding])]).int()
+        for column, padding in ((tokens, 0), (steps, context - 1), (steps, -1))
     )
+    inputs = Inputs(ids, positions, slots[None])
     caches = torch.zeros(len(trace.calls), 1, 2, kv_heads, count, head_dim, device=tokens.device)
     entries, pages = Entries(*np.array([[0], [0], [count], [0]], np.int32)), np.zeros((1, 1), np.int32)
     attend = PlainBackend(torch.from_numpy(pages).to(tokens.device)).plan(

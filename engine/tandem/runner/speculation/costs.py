@@ -37,7 +37,7 @@ def _seconds(runner: Runner, streams: int, draft: int) -> float:
     rows, vocab, times = list(range(streams)), runner.capacity.vocab_size, []
     prompts = [array("i", [(1 + row) * 7919 % vocab]).tobytes() for row in rows]
     admissions = [Admission(row, prompts[row], 1, 0, Sampling()) for row in rows]
-    first = Step(admissions, [(row, 0, [0]) for row in rows], rows, [0] * streams, [1] * streams)
+    first = Step(admissions, [(row, 0, 0, [0]) for row in rows], rows, [0] * streams, [1] * streams)
     for start in [1] * RUNS if draft else range(1, 1 + RUNS):
         if start == 1:
             runner.launch(first).tokens()

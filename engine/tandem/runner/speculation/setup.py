@@ -59,7 +59,7 @@ class DraftSetup:
         self._parts, self._target, self._page_size = parts, target, page_size
         self._state = state = DeviceState(len(tokens), 1, 1, step_tokens, 1, parts.device, parts.kernels)
         state.rows = state.rows._replace(tokens=tokens, pages=target.rows.pages)
-        state.host_pages, parts.padding = target.host_pages, state.inputs.slots
+        state.host_pages, parts.padding = target.host_pages, state.inputs.slots[0]
         self._experts = start_experts(parts)
         self._backend = choose_backend(parts, state, page_size, settings, progress)
 
