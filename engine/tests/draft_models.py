@@ -33,7 +33,7 @@ def always_draft(chances, tokens, room, costs):
 
 def draft_always():
     """For a worker's own process."""
-    speculating.choose_drafts = always_draft
+    speculating.choose_drafts, speculating.leaves_pay = always_draft, lambda *_: True
 
 
 def _seeded(module):

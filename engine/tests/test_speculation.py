@@ -81,7 +81,9 @@ def test_right_partly_right_and_wrong_drafts_give_transformers_text(name, device
 
 def test_triton_kernels_draft_and_verify_alike(monkeypatch):
     """Without a GPU, they run in the interpreter, where timing steps would take a minute."""
-    monkeypatch.setattr(build, "measure_costs", lambda _, most, draws: Speculation(most, draws, (), (), 0))
+    monkeypatch.setattr(
+        build, "measure_costs", lambda _, most, draws, leaves: Speculation(most, draws, (), (), 0)
+    )
     model, settings, drafts = method("eagle")
     runner = Runners(model, "auto", **settings, attention="triton", draft_tokens=2, max_running=1)()
     meddler, text = Meddler(runner), PROMPTS[1] + reference_tokens(model, PROMPTS[1], 9)

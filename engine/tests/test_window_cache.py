@@ -169,8 +169,8 @@ def test_layers_are_grouped_with_little_left_unused():
     def grouped(windows, **settings):
         return group_layers(layers_of(windows), 4096, EngineSettings(**settings))
 
-    assert grouped([128, None] * 12)[:2] == (Groups(1, 1, 136), 12)
-    assert grouped([128] * 5)[:2] == (Groups(0, 1, 136), 5)
+    assert grouped([128, None] * 12)[:2] == (Groups(1, 1, 144), 12)
+    assert grouped([128] * 5)[:2] == (Groups(0, 1, 144), 5)
     assert grouped([64, 64, 64, None, 64])[1:] == (1, [(1, 0), (2, 0), (3, 0), (0, 0), (4, 0)])
     for settings in ({"pp": 2}, {"window_cache": False}, {"speculate": "draft"}):
         assert grouped([128, None], **settings).groups == Groups()

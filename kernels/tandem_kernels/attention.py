@@ -84,11 +84,15 @@ def tile_tokens(tile: Tile, group: int) -> int:
     return max(1, tile.queries // group)
 
 
-def attend_reference(q: Tensor, cache: Tensor, pages: Tensor, start: int, softmax: Softmax) -> Tensor:
+def attend_reference(
+    q: Tensor, cache: Tensor, pages: Tensor, start: int, softmax: Softmax, lifts: Tensor | None = None
+) -> Tensor:
     """Attention of one request's tokens, which stand at positions from `start` on.
 
     q: [tokens, query heads, head_dim]; cache: one layer of the pool
     pages: its page tables. In a cache of one plane, keys are their own values.
+    lifts: [tokens]. A token's position is lower than its place by so much. It sees the keys before its
+    position, and the one at its place.
     """
     tokens, heads, head_dim = q.shape
     kv_heads, end, size = cache.shape[2], start + tokens, page_tokens(cache)
@@ -96,7 +100,10 @@ def attend_reference(q: Tensor, cache: Tensor, pages: Tensor, start: int, softma
     held = pages[softmax.table_at :][first // size : math.ceil(end / size)]
     planes = read_pages(cache, held, q.dtype)[:, :, : end - first]
     k, v, positions = planes[0], planes[-1], torch.arange(first, end, device=q.device)
-    visible = softmax.visible(positions[start - first :], positions)
+    places = positions[start - first :]
+    visible = softmax.visible(places if lifts is None else places - lifts, positions)
+    if lifts is not None:
+        visible = visible & (positions != (places - lifts)[:, None]) | (positions == places[:, None])
     if softmax.cap or softmax.sinks is not None:
         grouped = q.float().view(tokens, kv_heads, -1, head_dim)
         scores = torch.einsum("thgd,hkd->hgtk", grouped, k.float()) * softmax.scale
@@ -123,11 +130,12 @@ def attend(
     work: Work,
     softmax: Softmax,
     any_wide: bool,
+    lifts: Tensor | None = None,
 ) -> None:
     """Write `out` for the tokens that are in some item.
 
     q, out: [tokens, query heads, head_dim]; only q's tokens may be strided
-    cache: one layer of the pool; pages: [rows, most pages]; positions: [tokens]
+    cache: one layer of the pool; pages: [rows, most pages]; positions, lifts: [tokens]
     """
     tokens, heads, head_dim = q.shape
     _, _, kv_heads, rows, _ = cache.shape
@@ -145,7 +153,7 @@ def attend(
     def launch(items: Tensor, tile: Tile, programs: int, second: bool) -> None:
         _attend[(programs,)](
             q, cache, out, pages, positions, items, work.members, work.parts, work.partial, work.partial_lse,
-            sinks, scale, squash, q.stride(0), cache.stride(0), pages.stride(0),
+            lifts, sinks, scale, squash, q.stride(0), cache.stride(0), pages.stride(0),
             kv_heads, group, head_dim, page_tokens(cache), rows, has_fp8(q.device), window or 0, chunked,
             max(tile.queries, power_of_two(group)), few_keys if small else tile.keys, block_dim,
             tile is WIDE, second, num_warps=tile.warps, num_stages=2 if small else tile.stages,
@@ -182,6 +190,7 @@ def _attend(
     parts_ptr: tl.tensor,
     partial_ptr: tl.tensor,
     partial_lse_ptr: tl.tensor,
+    lifts_ptr: tl.tensor,
     sinks_ptr: tl.tensor,
     scale: tl.tensor,
     squash: tl.tensor,
@@ -218,8 +227,11 @@ def _attend(
         position, part = tl.load(positions_ptr + token), tl.load(parts_ptr + token)
         whole = tl.load(parts_ptr + token + 1) == part
         part += tl.load(item + 5)
-        earliest = tl.min(position)
-        end = tl.minimum(end, tl.max(position) + 1)
+        earliest, place = (
+            tl.min(position),
+            None if lifts_ptr is None else position + tl.load(lifts_ptr + token),
+        )
+        end = tl.minimum(end, tl.max(position if lifts_ptr is None else place) + 1)
         if CHUNKED:
             start = tl.maximum(start, earliest // WINDOW * WINDOW // BLOCK_K * BLOCK_K)
         elif WINDOW:
@@ -246,14 +258,15 @@ def _attend(
             state = (state[0], tl.where(leads, sink, state[1]), tl.where(leads, 1.0, state[2]))
         source = (q, position, scale, cache_ptr + kv_head * ROWS * DIM, table, page_stride)
         if WIDE and not WINDOW:  # keys that every query sees need no mask
-            plain = start + tl.maximum(tl.minimum(end, earliest + 1) - start, 0) // BLOCK_K * BLOCK_K
+            common = earliest + 1 if lifts_ptr is None else earliest
+            plain = start + tl.maximum(tl.minimum(end, common) - start, 0) // BLOCK_K * BLOCK_K
             state = _scan(
-                state, source, squash, start, plain, KV_HEADS, DIM, PAGE, ROWS, NATIVE_FP8, 0, False, BLOCK_K,
-                BLOCK_DIM, False,
+                state, source, squash, None, start, plain, KV_HEADS, DIM, PAGE, ROWS, NATIVE_FP8, 0, False,
+                BLOCK_K, BLOCK_DIM, False,
             )  # fmt: skip
             start = plain
         acc, top, total = _scan(
-            state, source, squash, start, end, KV_HEADS, DIM, PAGE, ROWS, NATIVE_FP8, WINDOW, CHUNKED,
+            state, source, squash, place, start, end, KV_HEADS, DIM, PAGE, ROWS, NATIVE_FP8, WINDOW, CHUNKED,
             BLOCK_K, BLOCK_DIM, True,
         )  # fmt: skip
 
@@ -271,10 +284,22 @@ def _attend(
 
 
 @triton.jit
+def causal_mask(key: tl.tensor, position: tl.tensor, place: tl.tensor, end: tl.tensor) -> tl.tensor:
+    """[queries, keys]. `place` is None unless tokens may be lifted."""
+    if place is None:
+        visible = key[None, :] <= tl.minimum(position, end - 1)[:, None]
+    else:
+        visible = (key[None, :] < position[:, None]) | (key[None, :] == place[:, None])
+        visible &= (key < end)[None, :]
+    return visible
+
+
+@triton.jit
 def _scan(
     state: tl.tuple,
     source: tl.tuple,
     squash: tl.tensor,
+    place: tl.tensor,
     start: tl.tensor,
     end: tl.tensor,
     KV_HEADS: tl.constexpr,
@@ -315,7 +340,7 @@ def _scan(
         if squash is not None:
             scores = 2 * tl.sigmoid(2 * squash * scores) - 1
         if MASKED:
-            visible = key[None, :] <= tl.minimum(position, end - 1)[:, None]
+            visible = causal_mask(key, position, place, end)
             if CHUNKED:
                 visible &= key[None, :] >= (position // WINDOW * WINDOW)[:, None]
             elif WINDOW:

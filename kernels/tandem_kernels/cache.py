@@ -52,6 +52,14 @@ def write_slots(cache: Tensor, slots: Tensor, values: Tensor) -> None:
     cache[page, :, :, offset] = values
 
 
+def copy_slots(pool: Tensor, sources: Tensor, targets: Tensor) -> None:
+    """In every layer of the pool: [pages, layers, planes, kv heads, rows, width]. Both are [tokens]."""
+    size = page_tokens(pool[:, 0])
+    rows = [pool[..., :size, :], *([pool[..., size:, :].flatten(4)] if is_fp8(pool) else [])]
+    for held in rows:
+        held[targets // size, :, :, :, targets % size] = held[sources // size, :, :, :, sources % size]
+
+
 def _power(exponents: Tensor) -> Tensor:
     return (exponents << 23).view(torch.float32)
 

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tandem_kernels.rows import Rows
+from tandem_kernels.rows import Inputs, Rows
 
 LONGEST_MATCH = 8
 
@@ -102,3 +102,61 @@ def _judge(
     ):
         tl.store(computed_ptr + row, newest)
     tl.store(out_ptr + tl.program_id(0), -1)
+
+
+def judge_leaves_reference(
+    rows: Rows, drafted: Tensor, inputs: Inputs, depth: int, leaves: int, moves: Tensor, out: Tensor
+) -> None:
+    """After the chain's rounds: let each row go on whose newest token is a leaf of that position.
+
+    An entry is its first token, a chain of `depth`, and then `leaves` for each of the chain's positions.
+    moves: [entries, 2], set to the leaf's index in the step and the chain token's, or twice to the first's
+    out: as for `judge_reference`
+    """
+    for at, (row, first, _) in enumerate(drafted.tolist()):
+        newest = int(rows.known[row]) - 1
+        reached = newest - int(inputs.positions[first])
+        start = first + 1 + depth + (reached - 1) * leaves
+        own = inputs.tokens[start : start + leaves].tolist() if reached <= depth else []
+        hit = (token := int(rows.tokens[row, newest])) in own
+        moves[at] = torch.tensor([start + own.index(token), first + reached] if hit else [first, first])
+        rows.computed[row] = newest + hit
+    out[: len(drafted)] = -1
+
+
+def judge_leaves(
+    rows: Rows, drafted: Tensor, inputs: Inputs, depth: int, leaves: int, moves: Tensor, out: Tensor
+) -> None:
+    """See `judge_leaves_reference`. At most 4 leaves, and `out` may be pinned host memory."""
+    _judge_leaves[(len(drafted),)](
+        drafted, rows.tokens, rows.known, rows.computed, inputs.tokens, inputs.positions, moves, out,
+        rows.tokens.stride(0), depth, leaves, num_warps=1,
+    )  # fmt: skip
+
+
+@triton.jit(do_not_specialize=["drafted_ptr", "out_ptr", "tokens_stride", "depth", "leaves"])
+def _judge_leaves(
+    drafted_ptr: tl.tensor,
+    tokens_ptr: tl.tensor,
+    known_ptr: tl.tensor,
+    computed_ptr: tl.tensor,
+    step_tokens_ptr: tl.tensor,
+    positions_ptr: tl.tensor,
+    moves_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    tokens_stride: tl.tensor,
+    depth: tl.tensor,
+    leaves: tl.tensor,
+) -> None:
+    at, leaf = tl.program_id(0), tl.arange(0, 4)
+    row, first = tl.load(drafted_ptr + 3 * at).to(tl.int64), tl.load(drafted_ptr + 3 * at + 1)
+    newest = tl.load(known_ptr + row) - 1
+    reached = newest - tl.load(positions_ptr + first)
+    start = first + 1 + depth + (reached - 1) * leaves
+    own = tl.load(step_tokens_ptr + start + leaf, leaf < tl.where(reached <= depth, leaves, 0), other=-1)
+    drawn = tl.min(tl.where(own == tl.load(tokens_ptr + row * tokens_stride + newest), leaf, 4))
+    hit = drawn < 4
+    tl.store(moves_ptr + 2 * at, tl.where(hit, start + drawn, first))
+    tl.store(moves_ptr + 2 * at + 1, tl.where(hit, first + reached, first))
+    tl.store(computed_ptr + row, newest + hit.to(tl.int32))
+    tl.store(out_ptr + at, -1)

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tandem_kernels.attention import Tile, Work, merge
+from tandem_kernels.attention import Tile, Work, causal_mask, merge
 from tandem_kernels.launch import (
     cdiv,
     let_next_start,
@@ -35,12 +35,19 @@ def tiles(heads: int) -> tuple[Tile, Tile]:
 
 
 def attend_absorbed(
-    q: Tensor, cache: Tensor, pages: Tensor, positions: Tensor, work: Work, scale: float, any_wide: bool
+    q: Tensor,
+    cache: Tensor,
+    pages: Tensor,
+    positions: Tensor,
+    work: Work,
+    scale: float,
+    any_wide: bool,
+    lifts: Tensor | None = None,
 ) -> Tensor:
     """Returns [tokens, heads, rank], which takes the place of the start of each query.
 
     q: [tokens, heads, rank + turned], contiguous; cache: [pages, 1, 1, page_size, rank + turned]
-    pages: [rows, most pages]; positions: [tokens]
+    pages: [rows, most pages]; positions, lifts: [tokens]
     """
     (tokens, heads, width), rank = q.shape, work.partial.shape[2]
     group, slots = heads_a_program(heads), processors(q.device)
@@ -53,7 +60,7 @@ def attend_absorbed(
         programs = min(tokens * cdiv(heads, group) + 2 * slots, tile.programs * slots)
         _attend_absorbed[(programs,)](
             q, cache, pages, positions, items, work.members, work.parts, work.partial, work.partial_lse,
-            scale * math.log2(math.e), cache.stride(0), pages.stride(0),
+            lifts, scale * math.log2(math.e), cache.stride(0), pages.stride(0),
             heads, group, rank, width, cache.shape[3], tile.queries, tile.keys, block_rank, block_turned,
             num_warps=tile.warps, num_stages=tile.stages, **overlap(q.device),
         )  # fmt: skip
@@ -78,6 +85,7 @@ def _attend_absorbed(
     parts_ptr: tl.tensor,
     partial_ptr: tl.tensor,
     partial_lse_ptr: tl.tensor,
+    lifts_ptr: tl.tensor,
     scale: tl.tensor,
     page_stride: tl.tensor,
     pages_stride: tl.tensor,
@@ -106,8 +114,8 @@ def _attend_absorbed(
         real = (lane // GROUP < count) & (head < HEADS)
         token = tl.load(members_ptr + tl.load(item + 1) + tl.minimum(lane // GROUP, count - 1))
         position = tl.load(positions_ptr + token)
-        end = tl.minimum(end, tl.max(position) + 1)
-        last = tl.minimum(position, end - 1)
+        place = None if lifts_ptr is None else position + tl.load(lifts_ptr + token)
+        end = tl.minimum(end, tl.max(position if lifts_ptr is None else place) + 1)
 
         q_ptrs = q_ptr + ((token.to(tl.int64) * HEADS + head) * WIDTH)[:, None]
         q = tl.load(q_ptrs + column, real[:, None] & (column < RANK), other=0.0)
@@ -130,7 +138,7 @@ def _attend_absorbed(
             k_tail = tl.load(k_ptrs + tail, (key < end)[:, None] & (tail < WIDTH), other=0.0)
             scores = tl.dot(q_tail, tl.trans(k_tail), input_precision="ieee")
             scores = tl.dot(q, tl.trans(k), scores, input_precision="ieee")
-            scores = tl.where(key[None, :] <= last[:, None], scores * scale, -float("inf"))
+            scores = tl.where(causal_mask(key, position, place, end), scores * scale, -float("inf"))
             new_top = tl.maximum(top, tl.max(scores, 1))
             weights, fade = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
             acc = tl.dot(weights.to(k.dtype), k, acc * fade[:, None], input_precision="ieee")

@@ -26,9 +26,8 @@ class Inputs(NamedTuple):
 
     tokens: Tensor
     positions: Tensor
-    slots: (
-        Tensor  # [groups, tokens]: where its key and value go: page * page_size + offset, or -1 for padding
-    )
+    slots: Tensor  # [groups, tokens]: where its key and value go, page * page_size + offset; -1 for padding
+    lifts: Tensor | None = None  # with draft trees: by how much its place in the pages is above its position
 
 
 def write_runs_reference(target: Tensor, packet: Tensor, table_at: int, runs: int) -> None:
@@ -75,7 +74,7 @@ def gather_inputs_reference(rows: Rows, entries: Tensor, page_size: int, inputs:
 def gather_inputs(rows: Rows, entries: Tensor, page_size: int, inputs: Inputs, used: int) -> None:
     """See `gather_inputs_reference`."""
     _gather_inputs[(entries.shape[0] + 1,)](
-        rows.tokens, rows.pages, rows.computed, entries, *inputs, used, inputs.tokens.shape[0],
+        rows.tokens, rows.pages, rows.computed, entries, *inputs[:3], used, inputs.tokens.shape[0],
         rows.tokens.stride(0), rows.pages.stride(0), inputs.slots.stride(0), len(inputs.slots),
         page_size, 512,
     )  # fmt: skip

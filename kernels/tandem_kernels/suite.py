@@ -41,6 +41,7 @@ class Suite(NamedTuple):
     apply_masks: Callable[..., None]
     repeat_drafts: Callable[..., None]
     judge_drafts: Callable[..., None]
+    judge_leaves: Callable[..., None]
     lora_shrink: Callable[..., Tensor]
     lora_expand: Callable[..., Tensor]
 
@@ -64,6 +65,7 @@ TRITON = Suite(
     masks.apply_masks,
     drafts.repeat,
     drafts.judge,
+    drafts.judge_leaves,
     lora.shrink,
     lora.expand,
 )
@@ -86,6 +88,7 @@ TORCH = Suite(
     masks.apply_masks_reference,
     drafts.repeat_reference,
     drafts.judge_reference,
+    drafts.judge_leaves_reference,
     lora.shrink_reference,
     lora.expand_reference,
 )

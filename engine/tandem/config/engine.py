@@ -9,7 +9,7 @@ from tandem.config.errors import SetupError
 
 Role = Literal["prefill", "decode", "mixed"]
 WritePolicy = Literal["through", "back", "selective"]
-MOST_DRAFT_TOKENS = 8
+MOST_DRAFT_TOKENS, MOST_TREE_TOKENS = 8, 16
 
 
 class EngineSettings(Settings):
@@ -109,6 +109,12 @@ class EngineSettings(Settings):
     draft_tokens: int = Field(
         4, ge=1, le=MOST_DRAFT_TOKENS, description="Longest draft. Each step takes the length that pays best."
     )
+    draft_branches: int = Field(
+        1,
+        ge=1,
+        le=4,
+        description="Guesses for each position of a draft. Above 1, drafts are trees where that pays.",
+    )
     max_running: int = Field(512, ge=1, le=4096, description="Most requests that a worker runs at once.")
     step_tokens: int | None = Field(
         None, ge=1, description="Most tokens computed in one step. Default: 8192 on a GPU, 512 on a CPU."
@@ -129,6 +135,13 @@ def check_speculation(engine: EngineSettings) -> None:
         raise SetupError(f"speculating with {engine.speculate} needs `engine.draftModel` (--draft-model)")
     if engine.draft_model and engine.speculate not in ("draft", "eagle"):
         raise SetupError("a draft model needs `engine.speculate` (--speculate) to be draft or eagle")
+    if engine.draft_branches > 1 and engine.speculate in (None, "ngram"):
+        raise SetupError("a draft tree needs `engine.speculate` (--speculate) to be draft, eagle or mtp")
+    if engine.draft_tokens * engine.draft_branches > MOST_TREE_TOKENS:
+        raise SetupError(
+            f"a draft tree has at most {MOST_TREE_TOKENS} tokens: "
+            "lower `engine.draftTokens` (--draft-tokens) or `engine.draftBranches` (--draft-branches)"
+        )
     if engine.speculate and engine.pp > 1:
         raise SetupError("a pipeline cannot speculate: leave `engine.speculate` or `engine.pp` out")
 

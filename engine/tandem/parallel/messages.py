@@ -73,6 +73,7 @@ class Order(Message):
     tokens: bytes
     draft: int
     drafted: list[int]
+    leaves: int
 
 
 class Head(Message):
@@ -83,6 +84,8 @@ class Head(Message):
 
 class Verified(Message):
     """The leader broadcasts how many tokens each row has computed, without the drafts that it rejected."""
+
+    trees: int  # entries whose drafts were trees; if any, their moves follow
 
 
 class Score(Message):

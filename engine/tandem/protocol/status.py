@@ -31,11 +31,12 @@ class Load(Struct, omit_defaults=True):
 class Speculation(Struct, frozen=True):
     """How far a worker may draft, and what it measured that to cost."""
 
-    most: int  # tokens of a draft
+    most: int  # tokens of a draft's chain
     draws: int  # rows of logits in a step: one for each entry and each draft token
     tokens: tuple[int, ...]  # some sizes of steps, ascending
     seconds: tuple[float, ...]  # that each takes
     draft_seconds: float  # beside that, for each token of a step's draft length
+    leaves: int = 0  # that a tree has for each position of its chain
 
 
 class Capacity(Struct, frozen=True):

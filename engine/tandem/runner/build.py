@@ -36,6 +36,7 @@ from tandem.runner.residence import Residence
 from tandem.runner.runner import BaseRunner, Runner
 from tandem.runner.speculation.costs import measure_costs
 from tandem.runner.speculation.drafters import Repeater
+from tandem.runner.speculation.leaves import Leaves
 from tandem.runner.speculation.setup import DraftSetup, most_draws
 from tandem.runner.speculation.verifier import Verifier
 from tandem.runner.stages.base import Stage
@@ -130,6 +131,8 @@ def _lay_out(loaded: Loaded, model: Model, settings: EngineSettings, progress: P
     sampled, more = vocab if ranks.leads else 1, plan_words(room, settings)
     state = DeviceState(draws, row_tokens, page_size, room, sampled, device, kernels, more, groups.total)
     parts.padding = state.inputs.slots[0]
+    if settings.draft_branches > 1:
+        state.inputs = state.inputs._replace(lifts=state.words(len(parts.padding)))
     for layer, (group, _) in zip(parts.attentions, places, strict=True):
         if group:
             layer.join(group, group * state.table_words)
@@ -164,9 +167,11 @@ def _lay_out(loaded: Loaded, model: Model, settings: EngineSettings, progress: P
         capacity = replace(capacity, abilities=Abilities(sight=media.sight))
     caches = tuple(pools[0][:, place] for _, place in places)
     planner = Planner(state, backend, Forward(model, state, caches), kernels, page_size, experts)
+    if settings.draft_branches > 1:
+        planner.leaves = Leaves(state, pools[0])
     if settings.speculate and ranks.leads:
         drafter = drafting.drafter(pools[1]) if drafting else Repeater(state, kernels)
-        planner.sampler = Verifier(state, kernels, drafter)
+        planner.sampler = Verifier(state, kernels, drafter, planner.leaves)
     return Layout(planner, residence, capacity)
 
 
@@ -201,7 +206,8 @@ def _generator(
     wait([vocabulary])
     if settings.speculate:
         progress("timing drafts")
-        runner.capacity = replace(capacity, speculation=measure_costs(runner, settings.draft_tokens, draws))
+        costs = measure_costs(runner, settings.draft_tokens, draws, settings.draft_branches - 1)
+        runner.capacity = replace(capacity, speculation=costs)
     return runner
 
 

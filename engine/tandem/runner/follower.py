@@ -35,6 +35,9 @@ class Follower:
                 self._planner.head(work.entries)
             elif isinstance(work, Verified):
                 parts.ranks.tensor.broadcast_(self._planner.state.rows.computed)
+                if (leaves := self._planner.leaves) and work.trees:
+                    parts.ranks.tensor.broadcast_(leaves.moves)
+                    leaves.keep(work.trees)
             elif isinstance(work, Score):
                 self._model.head(parts.ranks.tensor.broadcast_(parts.empty(work.rows, self._model.width)))
             else:
@@ -47,7 +50,7 @@ class Follower:
             for row, computed, slot in order.admissions
         ]
         step = Step(admissions, order.pages, order.rows, order.starts, order.counts)
-        step.draft, step.drafted = order.draft, order.drafted
+        step.draft, step.drafted, step.leaves = order.draft, order.drafted, order.leaves
         self._planner.experts.between_steps()
         attend, padded, firsts = self._planner.begin(step, order.least_tokens)
         if order.tokens and ranks.is_first_stage:

@@ -39,7 +39,7 @@ class Forward:
         return _next_size(self._token_sizes, tokens)
 
     def inputs(self, tokens: int) -> Inputs:
-        return Inputs(*(column[..., :tokens] for column in self._state.inputs))
+        return Inputs(*(column[..., :tokens] for column in self._state.inputs[:3]))
 
     def body(self, attend: Attend, tokens: int) -> list[Tensor]:
         """Returns the body's result for each entry's last token, good until `head`. `tokens` is padded."""

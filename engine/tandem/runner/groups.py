@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tandem.config.engine import MOST_DRAFT_TOKENS, EngineSettings
+from tandem.config.engine import MOST_TREE_TOKENS, EngineSettings
 from tandem.layers.attention import Attention
 from tandem.protocol.groups import Groups
 
@@ -41,5 +41,5 @@ def group_layers(layers: Sequence[Attention], context: int, settings: EngineSett
     places = {layer: divmod(at, depth) for at, layer in enumerate(full)}
     places |= {layer: divmod(at, depth) for at, layer in enumerate(windowed, counts(depth)[0] * depth)}
     # Streams that share a prefix read it from the hindmost one's pages, which drafts make uncertain.
-    window = max(windows[layer] for layer in windowed) + MOST_DRAFT_TOKENS
+    window = max(windows[layer] for layer in windowed) + MOST_TREE_TOKENS
     return Grouping(Groups(*counts(depth), window), depth, [places[layer] for layer in range(len(layers))])

@@ -57,10 +57,10 @@ class LeadingPlanner(Planner):
         super().__init__(
             plain.state, plain.backend, plain.forward, plain.kernels, plain.page_size, plain.experts
         )
-        self.sampler, self._group = plain.sampler, group
+        self.sampler, self.leaves, self._group = plain.sampler, plain.leaves, group
         self._earlier, self._beside, self._leaders = earlier, beside, leaders
         self._announced: deque[Order] = deque()
-        self._has_drafts = False  # the step that has begun
+        self._begun = Step()
 
     @property
     def is_called(self) -> bool:
@@ -75,7 +75,9 @@ class LeadingPlanner(Planner):
             return False
         admissions = [(admission.row, admission.computed, admission.slot) for admission in step.admissions]
         entries = step.rows, step.starts, step.counts
-        order = Order(most, admissions, step.pages, *entries, step.tokens, step.draft, step.drafted)
+        order = Order(
+            most, admissions, step.pages, *entries, step.tokens, step.draft, step.drafted, step.leaves
+        )
         _give(self._earlier, order, step)
         self._announced.append(order)
         return True
@@ -86,7 +88,7 @@ class LeadingPlanner(Planner):
         order = self._announced.popleft()
         _give(self._beside, order, step)
         self.experts.between_steps()
-        self._has_drafts = bool(step.drafted)
+        self._begun = step
         return super().begin(step, order.least_tokens)
 
     def head(self, draws: int) -> Tensor:
@@ -95,9 +97,12 @@ class LeadingPlanner(Planner):
 
     def draw(self, logits: Tensor, out: Tensor) -> None:
         super().draw(logits, out)
-        if self._has_drafts:
-            tell(self._beside, Verified())
+        if self._begun.drafted:
+            trees = len(self._begun.drafted) if self._begun.leaves else 0
+            tell(self._beside, Verified(trees))
             self._group.broadcast_(self.state.rows.computed)
+            if self.leaves and trees:
+                self._group.broadcast_(self.leaves.moves)
 
     def capture(self, step_tokens: int, progress: Callable[[str], None]) -> None:
         tell([*self._earlier, *self._beside], Capture())

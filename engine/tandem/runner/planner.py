@@ -10,6 +10,7 @@ from tandem.layers.backends.base import Backend, Entries, Ints
 from tandem.parallel.experts.setup import ExpertLayers
 from tandem.runner.forward import Forward
 from tandem.runner.sampler import Sampler
+from tandem.runner.speculation.leaves import Leaves
 from tandem.runner.state import DeviceState
 from tandem.scheduler.step import Step
 from tandem_kernels.suite import Suite
@@ -28,6 +29,7 @@ class Planner:
         self.state, self.backend, self.forward, self.kernels = state, backend, forward, kernels
         self.page_size, self.experts = page_size, experts
         self.sampler = Sampler(state, kernels)
+        self.leaves: Leaves | None = None  # if drafts may be trees
 
     def begin(self, step: Step, least_tokens: int = 0) -> tuple[Attend, int, Ints]:
         """Returns the step's attention, its padded size, and the index of each entry's first token."""
@@ -55,11 +57,15 @@ class Planner:
             table = np.concatenate([table, drafted])
         state.write(state.entries, table.ravel())
         state.write(state.last, last)
+        if self.leaves:
+            self.leaves.plan(step, table[:, 1], padded)
         attend = self.backend.plan(entries, state.host_pages, padded, state.write)
         state.flush()
 
         self.sampler.propose(step)
         self.gather(len(rows), padded, used)
+        if self.leaves and step.leaves:
+            self.leaves.lower(padded)
         return attend, padded, table[: len(rows), 1]
 
     def gather(self, entries: int, padded: int, used: int) -> None:

@@ -17,6 +17,7 @@ class Batch:
     prompt_tokens: int = 0  # that those compute
     pixels: int = 0  # of the pictures and videos that begin in those
     draft: int = 0  # as in the step
+    leaves: int = 0
     drafted: list[int] = field(default_factory=list)
     leaving: list[Request] = field(default_factory=list)  # their pages are released when this step ends
     behind: list[int] = field(default_factory=list)  # and so are these, which windows have left

@@ -9,6 +9,7 @@ import numpy as np
 from tandem.protocol.status import Speculation
 
 FIRST_CHANCE = 0.7  # that a draft is accepted, before any has been tried
+FIRST_RESCUE = 0.4  # that a leaf is, where the chain misses
 
 
 def choose_drafts(chances: list[float], tokens: int, room: int, costs: Speculation) -> tuple[int, list[int]]:
@@ -30,3 +31,13 @@ def learned(chance: float, accepted: int, length: int, rate: float) -> float:
     """A moving average over single drafts. Those after a miss were never tried."""
     chance = 1 - (1 - chance) * (1 - rate) ** accepted
     return chance * (1 - rate) if accepted < length else chance
+
+
+def leaves_pay(chances: list[float], depth: int, tokens: int, rescue: float, costs: Speculation) -> bool:
+    """For streams that get chains of `depth` in a step of `tokens`. `rescue` of the misses are a leaf."""
+    each = np.array(chances)[:, None] ** np.arange(1, depth + 1)
+    chains = tokens + len(chances) * depth
+    sizes = np.array([chains, chains + len(chances) * depth * costs.leaves])
+    gained = each.sum() + np.array([0, rescue * (1 - each[:, -1]).sum()])
+    speeds = (tokens + gained) / (np.interp(sizes, costs.tokens, costs.seconds) + depth * costs.draft_seconds)
+    return bool(speeds[1] > speeds[0])

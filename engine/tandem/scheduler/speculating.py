@@ -7,7 +7,7 @@ that the host knows, so none holds a rejected draft.
 
 from tandem.protocol.status import Capacity
 from tandem.scheduler.batch import Batch
-from tandem.scheduler.draft_length import FIRST_CHANCE, choose_drafts, learned
+from tandem.scheduler.draft_length import FIRST_CHANCE, FIRST_RESCUE, choose_drafts, learned, leaves_pay
 from tandem.scheduler.request import Request
 from tandem.scheduler.scheduler import Scheduler
 from tandem.scheduler.step import Step
@@ -22,6 +22,7 @@ class SpeculatingScheduler(Scheduler):
         assert capacity.speculation
         self._costs, self._context = capacity.speculation, capacity.max_model_len
         self._usual_chance = FIRST_CHANCE  # for a new stream
+        self._rescue = FIRST_RESCUE
         self._steps_to_probe = 0
         self.draft_tokens = self.accepted_tokens = 0
 
@@ -36,13 +37,16 @@ class SpeculatingScheduler(Scheduler):
         batch = self._in_flight[0]
         if streams := len(batch.drafted):
             further, tokens = tokens[-streams * batch.draft :], tokens[: len(batch.sampling)]
+            depth = batch.draft // (1 + batch.leaves)
             for index, entry in enumerate(batch.drafted):
                 request = batch.sampling[entry]
                 if not request.ended:
-                    more = [token for token in further[index::streams] if token >= 0]
+                    rounds = further[index::streams][: depth + bool(batch.leaves)]
+                    more = [token for token in rounds if token >= 0]
                     tokens += more
                     batch.sampling += [request] * len(more)
                     self._verified(request, len(more), batch.draft)
+                    self._learn(request, sum(token >= 0 for token in rounds[:depth]), depth, rounds[depth:])
         return super().finish(tokens)
 
     def _add_drafts(self, step: Step, batch: Batch) -> None:
@@ -55,7 +59,10 @@ class SpeculatingScheduler(Scheduler):
         self._steps_to_probe -= 1
         if not length and self._steps_to_probe < 0:
             length, chosen = 1, list(range(min(room, len(able))))
-        for entry in (able[index] for index in chosen):
+        entries = [able[index] for index in chosen]
+        leaves = self._leaves([streams[entry] for entry in entries], length, tokens, room)
+        length *= 1 + leaves
+        for entry in entries:
             request = streams[entry]
             if self._has_room(request, length, step):
                 request.computed += length
@@ -64,11 +71,22 @@ class SpeculatingScheduler(Scheduler):
                 step.drafted.append(entry)
         if step.drafted:
             step.draft = batch.draft = length
+            step.leaves = batch.leaves = leaves
             batch.drafted, self._steps_to_probe = step.drafted, PROBE_STEPS
+
+    def _leaves(self, streams: list[Request], depth: int, tokens: int, room: int) -> int:
+        """A step's drafts have one shape, and the stages of a request with options follow only chains."""
+        leaves = self._costs.leaves
+        if not 0 < len(streams) * depth * leaves <= room - len(streams) * depth:
+            return 0
+        if any(request.task for request in streams):
+            return 0
+        return leaves * leaves_pay(list(map(self._chance, streams)), depth, tokens, self._rescue, self._costs)
 
     def _takes_drafts(self, request: Request) -> bool:
         """A draft may run past `max_len`, but not past the row."""
-        if request.computed >= min(request.max_len - 1, self._context - self._costs.most):
+        most = self._costs.most * (1 + self._costs.leaves)
+        if request.computed >= min(request.max_len - 1, self._context - most):
             return False
         return not request.task or request.task.takes_drafts
 
@@ -86,7 +104,14 @@ class SpeculatingScheduler(Scheduler):
     def _verified(self, request: Request, accepted: int, length: int) -> None:
         request.computed -= length - accepted
         request.check_next()
-        request.acceptance = learned(self._chance(request), accepted, length, STREAM_RATE)
-        self._usual_chance = learned(self._usual_chance, accepted, length, WORKER_RATE)
         self.draft_tokens += length
         self.accepted_tokens += accepted
+
+    def _learn(self, request: Request, accepted: int, depth: int, after_leaf: list[int]) -> None:
+        """From the chain's accepted tokens, and for a tree the token after its leaf, or -1."""
+        request.acceptance = learned(self._chance(request), accepted, depth, STREAM_RATE)
+        self._usual_chance = learned(self._usual_chance, accepted, depth, WORKER_RATE)
+        if accepted < depth and after_leaf:
+            self._rescue = learned(self._rescue, after_leaf[0] >= 0, 1, WORKER_RATE)
+        elif accepted < depth:  # or leaves that once did badly would never be tried again
+            self._rescue += (FIRST_RESCUE - self._rescue) * WORKER_RATE / PROBE_STEPS

@@ -51,6 +51,12 @@ class Step:
     tokens: bytes = b""  # only for a pipeline: what the entries compute, one after another
     draft: int = 0
     drafted: list[int] = field(default_factory=list)  # entries
+    leaves: int = 0  # if drafts are trees: a chain, and then so many other guesses for each of its positions
+
+    @property
+    def depth(self) -> int:
+        """Of a draft's chain."""
+        return self.draft // (1 + self.leaves)
 
     @property
     def draws(self) -> int:

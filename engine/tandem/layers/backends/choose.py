@@ -39,7 +39,7 @@ def choose_backend(
 ) -> Backend:
     plain = settings.attention == "torch" or parts.kernels is TORCH
     first, pages = parts.attentions[0], state.rows.pages
-    reference = PlainBackend(pages, state.inputs.positions if settings.speculate else None)
+    reference = PlainBackend(pages, state.inputs if settings.speculate else None)
     if not isinstance(first, LatentAttention):
         return reference if plain else _paged(parts, state, page_size, settings, progress)
 

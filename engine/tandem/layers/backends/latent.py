@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tandem.config.engine import MOST_DRAFT_TOKENS
+from tandem.config.engine import MOST_TREE_TOKENS
 from tandem.layers.attention import Attend, HeadShape
 from tandem.layers.backends.base import Backend, Entries, Ints, Write
 from tandem.layers.backends.triton import TritonBackend
@@ -53,7 +53,7 @@ class AbsorbedTriton(TritonBackend):
 
     def _attend(self, q: Tensor, cache: Tensor, softmax: Softmax, any_wide: bool) -> Tensor:
         return latent_absorbed.attend_absorbed(
-            q, cache, self._pages, self._positions, self._work, softmax.scale, any_wide
+            q, cache, self._pages, self._positions, self._work, softmax.scale, any_wide, self._lifts
         )
 
 
@@ -74,7 +74,7 @@ class LatentBackend:
         # and be longer than any entry with drafts, whose true start the host does not know.
         even = rank * (plain + value) // max(1, 2 * rank - plain - value)
         self.long_chunk = max(
-            even * 3 // 2, 64 * processors(pages.device) // shape.heads, MOST_DRAFT_TOKENS + 2
+            even * 3 // 2, 64 * processors(pages.device) // shape.heads, MOST_TREE_TOKENS + 2
         )
         self._replayed = {inner: partial(self._attend, inner, []) for inner in absorbed.replayable}
         self.replayable: dict[Attend, int] = {

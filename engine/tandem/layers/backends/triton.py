@@ -25,6 +25,7 @@ class TritonBackend:
         """`words(n)` gives n int32 on the device that a step's `write` can reach."""
         device, step_tokens = rows.pages.device, len(inputs.tokens)
         self._pages, self._positions, self._page_size = rows.pages, inputs.positions, page_size
+        self._lifts = inputs.lifts
         self._machine, self._most_parts = self._fit(shape, processors(device), step_tokens)
         most_parts = self._most_parts
         # Each item has a token of its own or makes a partial result, and so does each listed member.
@@ -80,5 +81,7 @@ class TritonBackend:
 
     def _attend(self, q: Tensor, cache: Tensor, softmax: Softmax, any_wide: bool) -> Tensor:
         out = torch.empty(q.shape, dtype=q.dtype, device=q.device)
-        attention.attend(q, cache, out, self._pages, self._positions, self._work, softmax, any_wide)
+        attention.attend(
+            q, cache, out, self._pages, self._positions, self._work, softmax, any_wide, self._lifts
+        )
         return out

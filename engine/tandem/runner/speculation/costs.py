@@ -19,20 +19,22 @@ RUNS = 3
 MOST_CPU_STREAMS = 16  # beyond them, a CPU's time grows evenly
 
 
-def measure_costs(runner: Runner, most: int, draws: int) -> Speculation:
+def measure_costs(runner: Runner, most: int, draws: int, leaves: int) -> Speculation:
     """No request may have a row or a page."""
     widest = draws if runner.pages.is_cuda else min(draws, MOST_CPU_STREAMS)
     tokens = sorted({widest, 1 + most, *(1 << doubling for doubling in range(widest.bit_length()))})
     seconds = list(accumulate((_seconds(runner, streams, 0) for streams in tokens), max))
     extra = _seconds(runner, 1, most) - seconds[tokens.index(1 + most)]
+    if leaves:
+        _seconds(runner, 1, 1 + leaves, leaves)  # which loads a tree's kernels
     if (full := runner.capacity.step_tokens) > widest:
         half = float(np.interp(widest / 2, tokens, seconds))
         seconds.append(seconds[-1] + (seconds[-1] - half) * (full - widest) / (widest / 2))
         tokens.append(full)
-    return Speculation(most, draws, tuple(tokens), tuple(seconds), max(0, extra) / most)
+    return Speculation(most, draws, tuple(tokens), tuple(seconds), max(0, extra) / most, leaves)
 
 
-def _seconds(runner: Runner, streams: int, draft: int) -> float:
+def _seconds(runner: Runner, streams: int, draft: int, leaves: int = 0) -> float:
     """The quickest of some steps of so many streams. They differ in their tokens, and share one page."""
     rows, vocab, times = list(range(streams)), runner.capacity.vocab_size, []
     prompts = [array("i", [(1 + row) * 7919 % vocab]).tobytes() for row in rows]
@@ -42,7 +44,7 @@ def _seconds(runner: Runner, streams: int, draft: int) -> float:
         if start == 1:
             runner.launch(first).tokens()
         timed = Step(rows=rows, starts=[start] * streams, counts=[1 + draft] * streams)
-        timed.draft, timed.drafted = draft, rows if draft else []
+        timed.draft, timed.drafted, timed.leaves = draft, rows if draft else [], leaves
         started = perf_counter()
         runner.launch(timed).tokens()
         times.append(perf_counter() - started)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from tandem.runner.planner import Planner
+from tandem.runner.speculation.fitting import FittedHead
 from tandem.runner.state import DeviceState
 from tandem.scheduler.step import Step
 from tandem_kernels import sampling
@@ -21,6 +22,9 @@ class Drafter:
     def propose(self, step: Step, drafted: Tensor) -> None:
         """Before every step: write `step.draft` tokens after the known ones of the rows in `drafted`."""
         raise NotImplementedError
+
+    def take_leaves(self, moves: Tensor) -> None:
+        """Before `follow`, in a step of trees. See `Leaves.moves`."""
 
     def follow(self, step: Step) -> None:
         """After every step's sampling."""
@@ -49,7 +53,7 @@ class ModelDrafter(Drafter):
         """`planner` is the drafter's own. Its rows have the target's tokens and pages."""
         self._target, self._planner, self._own = target.rows, planner, planner.state.rows
         self._starts = torch.zeros_like(self._own.computed)  # of each row, in the current step
-        self._unread = torch.zeros_like(self._starts)
+        self._drawn = torch.zeros_like(self._starts)
         self._drawing = self._own._replace(tokens=target.rows.tokens, computed=self._own.known)
         # With no penalties, which would count the drafts as seen.
         self._own.sampling[:] = torch.frombuffer(bytearray(sampling.pack(0, 0)), dtype=torch.int32)
@@ -62,8 +66,15 @@ class ModelDrafter(Drafter):
         own.known.copy_(target.known)
         own.computed.copy_(target.computed)
         own.sampling[:, : sampling.FILTER_WORDS] = target.sampling[:, : sampling.FILTER_WORDS]
-        for logits in islice(self._logits(step, drafted), step.draft):
-            self._planner.kernels.sample(logits, self._drawing, drafted, self._unread)
+        leaves = []
+        for logits in islice(self._logits(step, drafted), step.depth):
+            self._planner.kernels.sample(logits, self._drawing, drafted, self._drawn)
+            if step.leaves:  # the likeliest of the other tokens
+                others = logits.scatter_(1, self._drawn[: len(logits), None].long(), -torch.inf)
+                leaves.append(others.topk(step.leaves).indices)
+        if leaves:
+            rows, after = drafted[:, :1], torch.arange(step.depth, step.draft, device=drafted.device)
+            target.tokens[rows, target.known[rows] + after] = torch.cat(leaves, 1).int()
 
     def follow(self, step: Step) -> None:
         """Compute the step's tokens too, whether or not it had drafts, or the pages would have gaps."""
@@ -85,7 +96,7 @@ class ModelDrafter(Drafter):
         """Of one pass after another. The plan for the last serves them all, as its starts are bounds."""
         planner, count = self._planner, len(drafted)
         rows = [step.rows[entry] for entry in step.drafted]
-        starts = [step.starts[entry] + step.draft - 1 for entry in step.drafted]
+        starts = [step.starts[entry] + step.depth - 1 for entry in step.drafted]
         attend, padded, _ = planner.begin(Step(rows=rows, starts=starts, counts=[1] * count))
         while True:
             planner.forward.body(attend, padded)
@@ -99,11 +110,13 @@ class HeadDrafter(ModelDrafter):
     So following a step ends where the next draft begins, and each row keeps that result.
     """
 
-    def __init__(self, target: DeviceState, planner: Planner, carry: Callable[[Tensor], None]) -> None:
-        """`carry` makes the head's own results, [streams, width], its next pass's states."""
+    def __init__(self, target: DeviceState, planner: Planner, head: FittedHead) -> None:
         super().__init__(target, planner)
-        self._carry = carry
+        self._head = head
         self._by_row: list[Tensor] = []
+
+    def take_leaves(self, moves: Tensor) -> None:
+        self._head.move_states(moves)
 
     def follow(self, step: Step) -> None:
         super().follow(step)
@@ -126,5 +139,5 @@ class HeadDrafter(ModelDrafter):
         yield self._planner.head(len(drafted))
         passes = super()._logits(step, drafted)
         while True:
-            self._carry(kept[0])  # which `head` has finished in place
+            self._head.carry(kept[0])  # which `head` has finished in place
             yield next(passes)

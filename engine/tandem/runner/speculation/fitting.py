@@ -51,7 +51,12 @@ class FittedHead:
         return self._head.next_states(state[0])
 
     def carry(self, finished: Tensor) -> None:
+        """Make the head's own results, [streams, width], its next pass's states."""
         self._states[: len(finished)] = self._head.next_states(finished)
+
+    def move_states(self, moves: Tensor) -> None:
+        """moves: [streams, 2], from and to."""
+        self._states[moves[:, 1]] = self._states[moves[:, 0]]
 
 
 class _Tapped:

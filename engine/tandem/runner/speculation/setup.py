@@ -26,12 +26,13 @@ def most_draws(rows: int, step_tokens: int, context: int, settings: EngineSettin
     """The rows of logits that a step may need, with so many running requests."""
     if not settings.speculate:
         return rows
-    if min(step_tokens, context) < settings.draft_tokens + 4:
+    drafts = settings.draft_tokens * settings.draft_branches
+    if min(step_tokens, context) < drafts + 4:
         raise SetupError(
             f"steps of {step_tokens} tokens and requests of {context} leave no room for drafts of "
-            f"{settings.draft_tokens}: lower `engine.draftTokens` (--draft-tokens)"
+            f"{drafts}: lower `engine.draftTokens` (--draft-tokens)"
         )
-    return max(rows, min(rows * (1 + settings.draft_tokens), MOST_DRAWS, step_tokens))
+    return max(rows, min(rows * (1 + drafts), MOST_DRAWS, step_tokens))
 
 
 class DraftSetup:
@@ -69,5 +70,5 @@ class DraftSetup:
         forward = Forward(model, state, pool.unbind(1))
         planner = Planner(state, self._backend, forward, kernels, self._page_size, self._experts)
         if isinstance(model, FittedHead):
-            return HeadDrafter(self._target, planner, model.carry)
+            return HeadDrafter(self._target, planner, model)
         return ModelDrafter(self._target, planner)
