@@ -319,6 +319,7 @@ def test_matrices_of_one_product_must_have_one_activation_order(pair, tmp_path):
 )
 def test_rounding_inputs_under_graphs_moves_logits_only_a_little(model, format, pair):
     quantised, exact = pair(model, format)
-    runner = load_runner(str(quantised), EngineSettings(dtype="bfloat16", kv_tokens=1024), lambda _: None)
+    settings = EngineSettings(dtype="bfloat16", kv_tokens=1024, attention="triton", step_tokens=512)
+    runner = load_runner(str(quantised), settings, lambda _: None)
     assert runner.residence.parts.linears[0].product.weight.coding.rounds
     assert compare(runner, exact, random_prompts([2, 37, 300]), [14, 4, 6]).ours.median() < 0.2

@@ -5,6 +5,7 @@ import pytest
 import torch
 import transformers
 from msgspec.structs import replace
+from packaging.version import Version
 from PIL import Image, ImageDraw
 from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
@@ -86,7 +87,7 @@ def test_a_second_question_needs_no_encoder_and_another_picture_shares_no_page(c
 
 def test_a_cached_prefix_may_end_inside_a_picture(case):
     """The pages after it are evicted first, and the encoder's result is gone too."""
-    runner, page = case.runners(), case.runners.page
+    runner, page = case.runners(window_cache=False), case.runners.page
     lead = "x" * ((-case.ask(LARGE).media[0].start - 5) % page)
     engine = Engine(runner)
     [whole] = run(engine, [case.ask(lead, LARGE, LONG)])
@@ -111,7 +112,7 @@ def test_a_preempted_request_goes_on_as_it_would_have(case):
 
     page = case.runners.page
     pages = sum(-(-len(ask.prompt) // page) for ask in asks())
-    engine = Engine(case.runners(kv_tokens=(pages + 2) * page))
+    engine = Engine(case.runners(kv_tokens=(pages + 2) * page, window_cache=False))
     assert_same(run(engine, asks()), run(Engine(case.runners()), asks()))
     assert engine.scheduler.preemptions > 0
 
@@ -155,6 +156,8 @@ def test_a_typed_placeholder_is_one_token_and_moves_no_picture(case):
 
 
 def test_a_video_agrees_with_transformers(case):
+    if case.family == "qwen2_5_vl" and Version(transformers.__version__) < Version("5.27"):
+        pytest.skip("older releases put the text after a video at positions that the video has taken")
     [ask] = run(Engine(case.runners(step_tokens=37)), [case.ask("See", FILM, LONG)])
     frames = [case.their_processor([frame], return_tensors="pt") for frame in FILM]
     if case.family.startswith("qwen"):
@@ -191,6 +194,8 @@ def test_windows_of_one_size_lie_together_across_pictures():
 @pytest.mark.parametrize("family", ["qwen2_5_vl", pytest.param("gemma3", marks=pytest.mark.gpu)])
 def test_triton_kernels_agree_with_transformers(family, device):
     """Without a GPU, they run in the interpreter."""
+    if device == "cpu" and torch.cuda.is_available():
+        pytest.skip("the interpreter is off")
     case, picture = Case(tiny_vision_model(family), device, attention="triton"), drawing(6, 32, 24)
     [ask] = run(Engine(case.runners()), [case.ask(picture, new=2)])
     case.check(ask, picture)

@@ -144,9 +144,12 @@ def tiny_model(family="llama"):
 @functools.cache
 def reference_model(model):
     import torch
-    from transformers import AutoModelForCausalLM
+    from transformers import AutoConfig, AutoModelForCausalLM
 
-    return AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).eval()
+    # In some releases the default attention leaves a cap on the scores out.
+    capped = getattr(AutoConfig.from_pretrained(model), "attn_logit_softcapping", None)
+    options = {"dtype": torch.float32, "attn_implementation": "eager" if capped else None}
+    return AutoModelForCausalLM.from_pretrained(model, **options).eval()
 
 
 def reference_tokens(model, prompt_ids, n):

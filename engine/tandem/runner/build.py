@@ -25,6 +25,7 @@ from tandem.protocol.status import Capacity
 from tandem.runner import memory, tuning
 from tandem.runner.adapters import AdapterBackend, AdapterStore, plan_words
 from tandem.runner.forward import Forward, sizes_up_to
+from tandem.runner.groups import group_layers
 from tandem.runner.kernel_cache import use_kernel_cache
 from tandem.runner.load import Loaded, Progress, load_model
 from tandem.runner.media import MediaBackend, media_bytes, spare_tokens
@@ -112,8 +113,10 @@ def _lay_out(loaded: Loaded, model: Model, settings: EngineSettings, progress: P
     rows = min(settings.max_running, step_tokens)
     draws = most_draws(rows, step_tokens, context, settings)
     models = [parts, loaded.draft.parts] if loaded.draft else [parts]
-    groups, depth, places = loaded.grouping
-    layers = depth if groups.windowed else 0
+    groups, depth, places = grouping = group_layers(parts.attentions, loaded.limit, settings)
+    layers, origin = 0, loaded.origin
+    if groups.windowed:
+        layers, origin = depth, origin._replace(meaning=f"{origin.meaning} {tuple(grouping)}")
     layouts = [page_layout(each, page_size, settings, layers) for each in models]
     page_bytes = sum(layout.nbytes for layout in layouts)
     generates = not isinstance(loaded.model, Pooled)
@@ -134,8 +137,7 @@ def _lay_out(loaded: Loaded, model: Model, settings: EngineSettings, progress: P
     if settings.draft_branches > 1:
         state.inputs = state.inputs._replace(lifts=state.words(len(parts.padding)))
     for layer, (group, _) in zip(parts.attentions, places, strict=True):
-        if group:
-            layer.join(group, group * state.table_words)
+        layer.join(group, group * state.table_words)
     backend = choose_backend(parts, state, page_size, settings, progress)
     adapters = None
     if settings.lora_slots:
@@ -153,7 +155,7 @@ def _lay_out(loaded: Loaded, model: Model, settings: EngineSettings, progress: P
     values, pools = allocate_pages(pages, layouts, device)
 
     whole_page = page_layout(loaded.whole, page_size, settings, layers)
-    residence = Residence(parts, pools[0], loaded.origin, whole_page.shape, values)
+    residence = Residence(parts, pools[0], origin, whole_page.shape, values)
     sizes = longest, vocab, page_size, pages, rows, step_tokens, TILE_TOKENS[device.type]
     capacity = Capacity(residence.fingerprint, *sizes, origin=residence.digest, stages=ranks.sharding.pp)
     residence.adapters, capacity = (

@@ -22,7 +22,6 @@ from tandem.parallel.ranks import Ranks
 from tandem.runner import memory
 from tandem.runner.adapters import check_adaptable
 from tandem.runner.cuts import measure_rank
-from tandem.runner.groups import Grouping, group_layers
 from tandem.runner.kernel_cache import use_kernel_cache
 from tandem.runner.page_layout import check_cache_type
 from tandem.runner.residence import Origin, fill_parts, open_checkpoint
@@ -43,7 +42,7 @@ class Loaded(NamedTuple):
     origin: Origin
     vocabulary: "Future[LLTokenizer] | None"  # for grammars, if the rank samples
     whole: Parts  # the measures of the model on one rank
-    grouping: Grouping  # of this rank's layers
+    limit: int  # the model's own context, whatever the settings
     draft: Draft | None = None  # if the rank samples
 
 
@@ -97,15 +96,12 @@ def load_model(name: str, settings: EngineSettings, progress: Progress, ranks: R
         rope = getattr(config, "rope_parameters", None) or {}
         meaning += (sorted(rope.items()), getattr(config, "rms_norm_eps", None), softmaxes)
     limit = make.context_limit(config) if isinstance(make, PooledMaker) else context_limit(config)
-    grouping = group_layers(parts.attentions, limit, settings)
-    if grouping.groups.windowed:
-        meaning += (grouping,)
     draft = (
         load_draft(Target(model, config, folder, parts), context, settings, progress) if ranks.leads else None
     )
     unused = frozenset(stored.tensors.keys() - parts.targets.keys())
     origin = Origin(folder, stored.digest, unused, str(meaning), draft.digest if draft else "")
-    return Loaded(model, parts, context, origin, vocabulary, whole, grouping, draft)
+    return Loaded(model, parts, context, origin, vocabulary, whole, limit, draft)
 
 
 def _context(make: Make | PooledMaker, config: Any, settings: EngineSettings) -> int:

@@ -49,7 +49,9 @@ class DeviceState:
         more_words: int = 0,
         groups: int = 1,
     ) -> None:
-        self.table_words = -(-context // (4 * page_size)) * 4  # so that every table is aligned alike
+        self.table_words = -(-context // page_size)
+        if groups > 1:  # or kernels would be compiled for each table's alignment
+            self.table_words += -self.table_words % 4
         pages = groups * self.table_words
         size = rows * (context + pages + sampling.WORDS + 6) + 16 * step_tokens + PLAN_WORDS + more_words
         if size >= 1 << 31:

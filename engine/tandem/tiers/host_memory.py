@@ -9,6 +9,7 @@ import ctypes
 import logging
 import mmap
 import threading
+import weakref
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from time import monotonic
@@ -109,3 +110,5 @@ def _pin(piece: Tensor, device: torch.device) -> None:
     torch.cuda.set_device(device)
     if error := int(torch.cuda.cudart().cudaHostRegister(piece.data_ptr(), piece.numel(), 0)):
         log.warning("a piece of the host tier is not pinned, and copies slowly: CUDA error %d", error)
+    else:  # or the driver would refuse whatever is mapped at these addresses next
+        weakref.finalize(piece, torch.cuda.cudart().cudaHostUnregister, piece.data_ptr()).atexit = False
