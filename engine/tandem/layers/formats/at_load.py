@@ -42,33 +42,38 @@ class Torchao(Scheme):
     def codes(self, stored: Stored, matrix: Share, rows: slice) -> Tensor:
         from torchao.quantization import quantize_affine
 
-        exact, block, scales, zeros = self._chosen(stored, matrix, rows)
-        numbers = quantize_affine(exact, block, scales, zeros, torch.int8, *self._range)[:, : matrix.shape[1]]
+        exact = self._in_groups(stored, matrix, rows).float()
+        numbers = quantize_affine(
+            exact, (1, 1, exact.shape[2]), *self._chosen(exact), torch.int8, *self._range
+        )
+        numbers = numbers.flatten(1)[:, : matrix.shape[1]]
         return (numbers + 8 if self.code == "int4" else numbers).view(torch.uint8)
 
     def scales(self, stored: Stored, matrix: Share, rows: slice) -> Tensor:
-        return self._chosen(stored, matrix, rows)[2]
+        return self._chosen(self._in_groups(stored, matrix, rows))[0]
 
     def offsets(self, stored: Stored, matrix: Share, rows: slice) -> Tensor:
-        _, _, scales, zeros = self._chosen(stored, matrix, rows)
+        scales, zeros = self._chosen(self._in_groups(stored, matrix, rows))
         return -zeros.float() * scales
 
     @property
     def _range(self) -> tuple[int, int]:
         return (-8, 7) if self.code == "int4" else (-128, 127)
 
-    def _chosen(
-        self, stored: Stored, matrix: Share, rows: slice
-    ) -> tuple[Tensor, tuple[int, int], Tensor, Tensor]:
+    def _in_groups(self, stored: Stored, matrix: Share, rows: slice) -> Tensor:
+        exact, group = _exact(stored, matrix, rows), self.group or matrix.shape[1]
+        if short := -matrix.shape[1] % group:
+            exact = torch.nn.functional.pad(exact, (0, short))
+        return exact.unflatten(1, (-1, group))
+
+    def _chosen(self, exact: Tensor) -> tuple[Tensor, Tensor]:
+        """Scales and zeros, [rows, groups]. They depend only on each group's ends."""
         from torchao.quantization import MappingType, choose_qparams_affine
 
-        block = 1, self.group or matrix.shape[1]
-        exact = torch.nn.functional.pad(
-            _exact(stored, matrix, rows).float(), (0, -matrix.shape[1] % block[1])
-        )
+        ends = torch.stack([exact.amin(2), exact.amax(2)], 2).float()
         mapping = MappingType.ASYMMETRIC if self.has_offsets else MappingType.SYMMETRIC
-        scales, zeros = choose_qparams_affine(exact, mapping, block, torch.int8, *self._range)
-        return exact, block, scales.view(len(exact), -1), zeros.view(len(exact), -1)
+        scales, zeros = choose_qparams_affine(ends, mapping, (1, 1, 2), torch.int8, *self._range)
+        return scales.view(len(exact), -1), zeros.view(len(exact), -1)
 
 
 def scheme_at_load(name: str) -> Scheme:
