@@ -3,7 +3,8 @@
 
     measure.py /dev/shm/qwen3-8b single chat chat:sampled --runs 3 -- --prefill 1 --decode 1 --split always
 
-A workload may be followed by a variant. Flags after `--` go to `tandem serve`.
+A workload may be followed by a variant, and that by its own number of runs, as in chat:json:1.
+Flags after `--` go to `tandem serve`.
 """
 
 import argparse
@@ -36,7 +37,8 @@ def seconds_to_healthy(server: "subprocess.Popen[bytes]", url: str, launched: fl
 
 
 def median_run(url: str, workload: str, runs: int) -> dict[str, Any]:
-    name, _, variant = workload.partition(":")
+    name, variant, own_runs = [*workload.split(":"), "", ""][:3]
+    runs = int(own_runs or runs)
     command = [sys.executable, str(YARDSTICK), "run", url, name, "--variant", variant or "greedy"]
     results = [
         json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout) for _ in range(runs)

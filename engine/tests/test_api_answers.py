@@ -475,6 +475,15 @@ BAD = [
     (("/generate", {"text": "a" * 800}), {"return_hidden_states": True}, "limit of 16,777,216"),
     (("/v1/responses", {"input": "a"}), {"previous_response_id": "resp_1"}, "nothing is stored"),
     (("/v1/responses", {}), {"input": [{"type": "function_call_output", "content": "a"}]}, "no `content`"),
+    (("/v1/responses", {}), {"input": [{"role": "king", "content": "a"}]}, "`input.0.role`"),
+    (("/v1/responses", {"input": "a"}), {"tools": [{"type": "web_search"}]}, "`tools.0.type`"),
+    (("/v1/responses", {"input": "a"}), {"tool_choice": "any"}, "`tool_choice`: Input should be 'none'"),
+    (("/v1/responses", {"input": "a"}), {"max_output_tokens": 10**9}, "`max_output_tokens` can be"),
+    (
+        ("/generate", {"text": "a"}),
+        {"sampling_params": [{"temperature": -1}]},
+        "`sampling_params.0.temperature`",
+    ),
     (("/v1/embeddings", {"input": "a"}), {}, "cannot embed"),
     (("/detokenize", {}), {"tokens": [VOCAB]}, "0 to 519"),
 ]

@@ -187,3 +187,23 @@ def test_a_slow_grammar_is_refused_at_the_limit_while_it_still_compiles(monkeypa
 
     with pytest.raises(ApiError, match=r"over the limit of 0\.05 s"):
         asyncio.run(scenario())
+
+
+@pytest.mark.parametrize(
+    ("fields", "text"),
+    [
+        ({"regex": "<think>[a-z]"}, "<think>a"),
+        ({"regex": r"<\|python_tag\|>"}, "<|python_tag|>"),
+        ({"guided_choice": ["[TOOL_CALLS] or <tool_call>"]}, "[TOOL_CALLS] or <tool_call>"),
+        ({"json_schema": {"const": "see </think> here"}}, '"see </think> here"'),
+    ],
+)
+def test_fixed_text_may_spell_an_added_token(fields, text):
+    state, written = matcher(grammar(**fields)), b""
+    while not state.is_accepting():
+        allowed = [token for token, bias in enumerate(state.compute_logit_bias()) if bias]
+        rest = text.encode().removeprefix(written)
+        token = next(t for t in allowed if rest.startswith(vocabularies()[1].decode_bytes([t])))
+        assert state.consume_token(token), state.get_error()
+        written += vocabularies()[1].decode_bytes([token])
+    assert written.decode() == text

@@ -164,11 +164,18 @@ def test_a_full_queue_refuses_new_requests_but_not_a_stream_that_has_begun(monke
         assert link.result(moved.id) == expected([7], 3)[1:]
 
 
-def test_a_stuck_loop_fails_the_liveness_probe(monkeypatch):
+@pytest.mark.parametrize(("tokens", "command"), [(5, None), (1, None), (1, "waits")])
+def test_a_stuck_loop_fails_the_liveness_probe(monkeypatch, tokens, command):
+    """With one step in flight the loop goes on turning, and a command may wait for that step."""
+    monkeypatch.setitem(COMMANDS, "waits", (NoArguments, lambda *_: (yield STILL) or {}))
     with running(runner := FakeRunner().gate()) as link:
-        link.submit([1], 5)
-        wait_until(lambda: len(runner.pending) == 2)
+        link.submit([1], tokens)
+        wait_until(lambda: len(runner.pending) == min(tokens, 2))
+        if command:
+            link.start_command(command)
+            wait_until(lambda: link.loop.commands.holds_steps)
         assert link.get("/live") == "live\n"
-        monkeypatch.setattr(loop, "STUCK_SECONDS", 0)
+        monkeypatch.setattr(loop, "STUCK_SECONDS", 0.2)
+        wait_until(lambda: link.loop.stuck)
         with pytest.raises(urllib.error.HTTPError, match="503"):
             link.get("/live")

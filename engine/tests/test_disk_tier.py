@@ -3,6 +3,7 @@
 import errno
 import os
 import resource
+import shutil
 import threading
 from concurrent.futures import wait
 
@@ -94,6 +95,17 @@ def test_a_full_disk_loses_only_pages(tmp_path):
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert bytes(16) not in disk and disk.errors == 1
     assert os.listdir(disk.folder) == ["lock"]
+
+
+def test_the_tier_starts_again_when_its_folder_is_deleted(tmp_path):
+    disk, names = DiskTier(tmp_path / "cache", 1 << 30, pages := torch.ones(1, 64, dtype=torch.uint8)), []
+    for number in range(3):
+        names.append(bytes([number]) * 16)
+        disk.store(names[-1:], lambda _: pages[0]).result()
+        if not number:
+            shutil.rmtree(tmp_path / "cache")
+    assert disk.names() == names[2:]
+    assert disk.read(names[2], torch.empty_like(pages[0]))
 
 
 def test_requests_go_on_while_nothing_can_be_written(tmp_path, monkeypatch):

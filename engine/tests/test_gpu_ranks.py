@@ -67,16 +67,17 @@ def test_deepep_in_both_modes_is_as_close_to_fp32_as_one_rank(tmp_path):
         assert (spread - exact).abs().median() <= 1.5 * (alone - exact).abs().median()
 
 
-@pytest.mark.parametrize("quantization", [None, "fp8"])
-def test_loading_takes_little_beside_the_weights(tmp_path, quantization):
+@pytest.mark.parametrize(("family", "quantization"), [("qwen3", None), ("qwen3_moe", "fp8")])
+def test_loading_takes_little_beside_the_weights(tmp_path, family, quantization):
     def anonymous_bytes():
         return int(Path("/proc/self/status").read_text().partition("RssAnon:")[2].split()[0]) << 10
 
     sizes = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 24, "head_dim": 128}
-    model = save_model(tmp_path, **SHAPES["qwen3"] | sizes)
+    sizes |= {"moe_intermediate_size": 1536} if family == "qwen3_moe" else {}
+    model = save_model(tmp_path, **SHAPES[family] | sizes)
     torch.cuda.reset_peak_memory_stats()
     device, host = torch.cuda.memory_allocated(), [anonymous_bytes()]
     settings = EngineSettings(device="cuda", dtype="bfloat16", quantization=quantization)
     weights = load_model(str(model), settings, lambda _: host.append(anonymous_bytes())).parts.weight_bytes
     assert torch.cuda.max_memory_allocated() - device <= 1.1 * weights
-    assert max(host) - host[0] < weights
+    assert max(host) - host[0] < weights / 2

@@ -102,6 +102,15 @@ def test_pages_of_other_weights_types_or_rope_have_another_fingerprint(copy):
     assert len(set(seen)) == 4
 
 
+def test_so_do_those_of_another_routing_but_not_of_a_config_that_was_only_saved_again(tmp_path):
+    copy = shutil.copytree(tiny_model("qwen3_moe"), tmp_path / "copy")
+    first = load(copy).capacity.fingerprint
+    edit_config(copy, transformers_version="4.0.0", _name_or_path="elsewhere")
+    assert load(copy).capacity.fingerprint == first
+    edit_config(copy, num_experts_per_tok=1)
+    assert load(copy).capacity.fingerprint != first
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [

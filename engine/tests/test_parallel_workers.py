@@ -2,14 +2,16 @@
 
 import os
 import signal
+import threading
 
 import pytest
 import torch
 from llguidance import LLMatcher
 
+import quantized_models
 from fake_runner import prompt_of
 from option_runs import Ask, Runners, one_thread, run  # noqa: F401
-from rank_processes import answer, nodes, status_of
+from rank_processes import answer, nodes, run_node, status_of
 from service import serve, wait_until
 from tandem.config.engine import EngineSettings
 from tandem.config.errors import SETUP_EXIT_CODE, SetupError
@@ -20,9 +22,11 @@ from tandem.parallel.ranks import Ranks, make_ranks
 from tandem.protocol.messages import Sampling
 from tandem.protocol.options import Options
 from tandem.runner.cuts import measure_rank
+from tandem.runner.follower import Follower
+from tandem.worker import loop
 from tandem.worker.engine import Engine
 from tandem_kernels.suite import TORCH
-from tiny_models import reference_tokens, tiny_model
+from tiny_models import SHAPES, reference_tokens, save_model, tiny_model
 from worker_link import Link, Split
 
 PROMPTS = [prompt_of(length, vocab=500) for length in (5, 32, 75)]
@@ -122,6 +126,21 @@ def test_a_dead_or_frozen_rank_ends_every_node(node, fault, cause):
         assert cause in worker.log(1 if node == 0 else 0)
 
 
+def run_node_that_hangs(arguments, log):
+    """A follower never joins the collectives of its first step."""
+    loop.STUCK_SECONDS, Follower._step = 1, lambda *_: threading.Event().wait()
+    Engine.finish = lambda _: threading.Event().wait()
+    run_node(arguments, log)
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_step_that_never_ends_ends_every_node(ranks):
+    with nodes(tiny_model(), run_node_that_hangs, tp=ranks) as worker:
+        Link(*worker.replicas()).submit(PROMPTS[0], 2)
+        assert worker.exit_codes() == [1] * ranks
+        assert "does not end" in worker.log()
+
+
 def test_an_impossible_sharding_ends_every_node_with_the_sizes_that_work():
     with nodes(tiny_model("qwen2"), tp=3) as worker:
         assert worker.exit_codes() == [SETUP_EXIT_CODE] * 3
@@ -180,3 +199,11 @@ def test_a_stream_outlives_a_rank_of_a_served_worker():
         assert first + "".join(pieces) == undisturbed
         wait_until(lambda: [w["state"] for w in service.workers() if w["pid"] not in pids] == ["ready"] * 2)
         assert "the worker ends, since rank 1" in service.log()
+
+
+def test_deepseek_in_fp8_blocks_is_cut_by_tensor_and_by_expert(tmp_path):
+    source = save_model(tmp_path / "source", **SHAPES["deepseek_v3"] | {"moe_intermediate_size": 64})
+    quantised, exact = quantized_models.write_pair(source, tmp_path, *quantized_models.fp8_blocks())
+    with nodes(quantised, tp=2, ep=2, redundant_experts=2) as worker:
+        link = Link(*worker.replicas())
+        assert link.result(link.submit(PROMPTS[0], 8)) == reference_tokens(exact, PROMPTS[0], 8)

@@ -1,5 +1,6 @@
 # DeepSeek V3 on six nodes with eight 80 GB GPUs each: a prefill worker of two pods, and a decode worker of four.
 # Not run yet. It needs the checkpoint on a ReadOnlyMany claim `models`, and a namespace that allows IPC_LOCK.
+# Experts exchange tokens through DeepEP if the worker image has it (docs/experts.md), and by all-to-all if not.
 apiVersion: serving.tandem.dev/v1alpha1
 kind: InferenceService
 metadata: {name: deepseek}

@@ -107,8 +107,9 @@ spec:
                     maximum: 1000000
                     minimum: 0
                     type: number
-                    description: 'GiB of main memory that keep pages for a worker; 0 turns the host tier off. Default:
-                      on a GPU, twice the device cache, up to a quarter of free memory.'
+                    description: 'GiB of main memory that keep pages for a worker, or for each of its `dp` replicas;
+                      0 turns the host tier off. Default: on a GPU, twice the device cache, up to a quarter of free
+                      memory.'
                   hostCacheRatio:
                     maximum: 1000000
                     minimum: 0
@@ -127,7 +128,8 @@ spec:
                     type: string
                     description: 'Folder of the disk tier, which outlives a worker. Default: no disk tier.'
                   diskCacheGb:
-                    description: 'GiB of disk that one worker''s pages may take. Default: `32`.'
+                    description: 'GiB of disk that the pages of a worker, or of each of its `dp` replicas, may take.
+                      Default: `32`.'
                     minimum: 0
                     exclusiveMinimum: true
                     maximum: 1000000
@@ -196,6 +198,12 @@ spec:
                   draftTokens:
                     description: 'Longest draft. Each step takes the length that pays best. Default: `4`.'
                     maximum: 8
+                    minimum: 1
+                    type: integer
+                  draftBranches:
+                    description: 'Guesses for each position of a draft. Above 1, drafts are trees where that pays.
+                      Default: `1`.'
+                    maximum: 4
                     minimum: 1
                     type: integer
                   maxRunning:
@@ -429,8 +437,9 @@ spec:
                         maximum: 1000000
                         minimum: 0
                         type: number
-                        description: 'GiB of main memory that keep pages for a worker; 0 turns the host tier off.
-                          Default: on a GPU, twice the device cache, up to a quarter of free memory.'
+                        description: 'GiB of main memory that keep pages for a worker, or for each of its `dp` replicas;
+                          0 turns the host tier off. Default: on a GPU, twice the device cache, up to a quarter
+                          of free memory.'
                       hostCacheRatio:
                         maximum: 1000000
                         minimum: 0
@@ -449,7 +458,8 @@ spec:
                         type: string
                         description: 'Folder of the disk tier, which outlives a worker. Default: no disk tier.'
                       diskCacheGb:
-                        description: 'GiB of disk that one worker''s pages may take. Default: `32`.'
+                        description: 'GiB of disk that the pages of a worker, or of each of its `dp` replicas, may
+                          take. Default: `32`.'
                         minimum: 0
                         exclusiveMinimum: true
                         maximum: 1000000
@@ -521,6 +531,12 @@ spec:
                       draftTokens:
                         description: 'Longest draft. Each step takes the length that pays best. Default: `4`.'
                         maximum: 8
+                        minimum: 1
+                        type: integer
+                      draftBranches:
+                        description: 'Guesses for each position of a draft. Above 1, drafts are trees where that
+                          pays. Default: `1`.'
+                        maximum: 4
                         minimum: 1
                         type: integer
                       maxRunning:
@@ -649,8 +665,9 @@ spec:
                         maximum: 1000000
                         minimum: 0
                         type: number
-                        description: 'GiB of main memory that keep pages for a worker; 0 turns the host tier off.
-                          Default: on a GPU, twice the device cache, up to a quarter of free memory.'
+                        description: 'GiB of main memory that keep pages for a worker, or for each of its `dp` replicas;
+                          0 turns the host tier off. Default: on a GPU, twice the device cache, up to a quarter
+                          of free memory.'
                       hostCacheRatio:
                         maximum: 1000000
                         minimum: 0
@@ -669,7 +686,8 @@ spec:
                         type: string
                         description: 'Folder of the disk tier, which outlives a worker. Default: no disk tier.'
                       diskCacheGb:
-                        description: 'GiB of disk that one worker''s pages may take. Default: `32`.'
+                        description: 'GiB of disk that the pages of a worker, or of each of its `dp` replicas, may
+                          take. Default: `32`.'
                         minimum: 0
                         exclusiveMinimum: true
                         maximum: 1000000
@@ -741,6 +759,12 @@ spec:
                       draftTokens:
                         description: 'Longest draft. Each step takes the length that pays best. Default: `4`.'
                         maximum: 8
+                        minimum: 1
+                        type: integer
+                      draftBranches:
+                        description: 'Guesses for each position of a draft. Above 1, drafts are trees where that
+                          pays. Default: `1`.'
+                        maximum: 4
                         minimum: 1
                         type: integer
                       maxRunning:
@@ -869,8 +893,9 @@ spec:
                         maximum: 1000000
                         minimum: 0
                         type: number
-                        description: 'GiB of main memory that keep pages for a worker; 0 turns the host tier off.
-                          Default: on a GPU, twice the device cache, up to a quarter of free memory.'
+                        description: 'GiB of main memory that keep pages for a worker, or for each of its `dp` replicas;
+                          0 turns the host tier off. Default: on a GPU, twice the device cache, up to a quarter
+                          of free memory.'
                       hostCacheRatio:
                         maximum: 1000000
                         minimum: 0
@@ -889,7 +914,8 @@ spec:
                         type: string
                         description: 'Folder of the disk tier, which outlives a worker. Default: no disk tier.'
                       diskCacheGb:
-                        description: 'GiB of disk that one worker''s pages may take. Default: `32`.'
+                        description: 'GiB of disk that the pages of a worker, or of each of its `dp` replicas, may
+                          take. Default: `32`.'
                         minimum: 0
                         exclusiveMinimum: true
                         maximum: 1000000
@@ -961,6 +987,12 @@ spec:
                       draftTokens:
                         description: 'Longest draft. Each step takes the length that pays best. Default: `4`.'
                         maximum: 8
+                        minimum: 1
+                        type: integer
+                      draftBranches:
+                        description: 'Guesses for each position of a draft. Above 1, drafts are trees where that
+                          pays. Default: `1`.'
+                        maximum: 4
                         minimum: 1
                         type: integer
                       maxRunning:

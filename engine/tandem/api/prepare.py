@@ -45,6 +45,7 @@ class Wishes:
     syntax: Syntax | None = None
     grammar: Grammar | None = None
     media: tuple[Media, ...] = ()
+    limit_param: str = ""  # the field that limits the answer, if the route has its own name for it
 
 
 class Preparer:
@@ -135,6 +136,7 @@ class Preparer:
         most, param = self.limits.max_model_len, wishes.param
         name = "max_tokens" if request.max_completion_tokens is None else "max_completion_tokens"
         asked: int | None = getattr(request, name)
+        name = wishes.limit_param or name
         if asked == 0 and not (wishes.scores_prompt or request.prompt_logprobs is not None):
             raise ApiError(f"`{name}` must be 1 or more, unless the prompt is echoed or scored", name)
         context = f"this model's maximum context length is {most} tokens"

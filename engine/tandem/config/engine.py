@@ -41,8 +41,9 @@ class EngineSettings(Settings):
         None,
         ge=0,
         le=1_000_000,
-        description="GiB of main memory that keep pages for a worker; 0 turns the host tier off. "
-        "Default: on a GPU, twice the device cache, up to a quarter of free memory.",
+        description="GiB of main memory that keep pages for a worker, or for each of its `dp` replicas; "
+        "0 turns the host tier off. Default: on a GPU, twice the device cache, "
+        "up to a quarter of free memory.",
     )
     host_cache_ratio: float | None = Field(
         None,
@@ -61,7 +62,10 @@ class EngineSettings(Settings):
         description="Folder of the disk tier, which outlives a worker. Default: no disk tier.",
     )
     disk_cache_gb: float = Field(
-        32, gt=0, le=1_000_000, description="GiB of disk that one worker's pages may take."
+        32,
+        gt=0,
+        le=1_000_000,
+        description="GiB of disk that the pages of a worker, or of each of its `dp` replicas, may take.",
     )
     profile_dir: str | None = Field(
         None, min_length=1, description="Folder that `/admin/profile` writes to. Default: profiling is off."

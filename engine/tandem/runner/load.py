@@ -28,7 +28,8 @@ from tandem.runner.residence import Origin, fill_parts, open_checkpoint
 from tandem.runner.speculation.load import Draft, Target, check_draft, load_draft
 from tandem.runner.stages.grammar_compiler import load_vocabulary
 from tandem.weights.checkpoint import untie_own_head
-from tandem.weights.source import model_folder
+from tandem.weights.identity import config_digest
+from tandem.weights.source import model_folder, read_json
 from tandem_kernels.suite import TORCH, TRITON, Suite
 
 log = logging.getLogger(__name__)
@@ -91,10 +92,10 @@ def load_model(name: str, settings: EngineSettings, progress: Progress, ranks: R
     if ranks.leads and not isinstance(model, Pooled):
         vocabulary = ThreadPoolExecutor(1, "vocabulary").submit(load_vocabulary, folder, model.vocab_size)
     fill_parts(parts, stored, lambda share: progress(f"loading the weights, {share:.0%}"))
-    meaning: tuple[object, ...] = (dtype, *format.meaning)
+    meaning: tuple[object, ...] = (dtype, *format.meaning, config_digest(read_json(folder / "config.json")))
     if softmaxes := [layer.softmax for layer in whole.attentions]:
         rope = getattr(config, "rope_parameters", None) or {}
-        meaning += (sorted(rope.items()), getattr(config, "rms_norm_eps", None), softmaxes)
+        meaning += (sorted(rope.items()), softmaxes)  # which the settings can change too
     limit = make.context_limit(config) if isinstance(make, PooledMaker) else context_limit(config)
     draft = (
         load_draft(Target(model, config, folder, parts), context, settings, progress) if ranks.leads else None

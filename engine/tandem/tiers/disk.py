@@ -134,6 +134,8 @@ class DiskTier:
                     self._make_room(self._file_bytes)
                     write_page(self.folder, name, page(name).numpy().data)
                     self._note(name, self._file_bytes)
+        except FileNotFoundError:
+            self._start_again()
         except OSError as error:
             self._complain(f"cannot write to {self.folder}: {error}")
             self._make_room(self._limit - self.used_bytes + 1)  # on a full disk, new pages replace old ones
@@ -143,6 +145,17 @@ class DiskTier:
                 self._sizes.move_to_end(name)
                 with contextlib.suppress(OSError):
                     os.utime(path_of(self.folder, name), ns=(now + at, now + at))
+
+    def _start_again(self) -> None:
+        """Its folder was deleted, and another worker may have taken that name since."""
+        self._complain(f"{self.folder} is gone")
+        for name in list(self._sizes):
+            self._remove(name)
+        with contextlib.suppress(SetupError):  # the next store tries again
+            lock = self._lock_file
+            self.folder, self._lock_file = _own_folder(self.folder.parent)
+            lock.close()
+            self._scan()
 
     def _make_room(self, size: int) -> None:
         while self._sizes and self.used_bytes + size > self._limit:

@@ -1,12 +1,23 @@
 """A short name for a checkpoint's content, the same on every machine that holds it."""
 
+import json
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 import xxhash
 from torch import Tensor
 
 SAMPLE_BYTES = 4096
+# They say how a config was saved, and change no result.
+INCIDENTAL = frozenset({"_name_or_path", "transformers_version", "use_cache", "dtype", "torch_dtype"})
+ROPE = frozenset({"rope_parameters", "rope_scaling", "rope_theta"})  # spelt in several ways, and named apart
+
+
+def config_digest(config: Mapping[str, Any]) -> str:
+    """Of the file's own values, so that it does not depend on the release of transformers."""
+    kept = {key: value for key, value in config.items() if value is not None and key not in INCIDENTAL | ROPE}
+    return xxhash.xxh3_128_hexdigest(json.dumps(kept, sort_keys=True).encode())
 
 
 def weights_digest(stored: Mapping[str, Tensor]) -> str:

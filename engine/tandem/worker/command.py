@@ -84,7 +84,14 @@ def _run_alone(args: argparse.Namespace, settings: EngineSettings) -> None:
     signal.signal(signal.SIGTERM, lambda *_: worker.drain() if worker.loop else _exit(0))
     progress = _progress(worker)
     runner = _import_loader(progress).load_runner(args.model, settings, progress)
+    worker.on_stuck = _give_up
     worker.serve(_make_loop(worker, runner, args, settings, progress))
+
+
+def _give_up() -> None:
+    """Only a new process can serve again."""
+    log.error("a step does not end")
+    _exit(1)
 
 
 def _run_rank(

@@ -9,6 +9,8 @@ import logging
 from collections.abc import Callable, Generator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from math import inf
+from time import monotonic
 from typing import TYPE_CHECKING, Any, Final, Literal, TypeVar
 
 import msgspec
@@ -23,6 +25,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
+LONG_SECONDS = 1.0
 STILL: Final = "still"
 Wait = Callable[[], bool] | Literal["still"]
 Result = dict[str, Any]
@@ -61,6 +64,7 @@ class CommandRunner:
         self._loop, self._table = loop, table
         self.running: list[_Running] = []
         self.holds_steps = False
+        self.busy_until = 0.0  # when a command last held the loop's thread for long; infinite while one runs
 
     def start(self, connection: Connection, command: Command) -> None:
         try:
@@ -88,7 +92,8 @@ class CommandRunner:
         return moved
 
     def _resume(self, running: _Running) -> None:
-        command, reply = running.command, None
+        command, reply, started = running.command, None, monotonic()
+        before, self.busy_until = self.busy_until, inf
         try:
             running.wait = next(running.steps)
         except StopIteration as stop:
@@ -98,6 +103,7 @@ class CommandRunner:
         except Exception as error:  # the streams must not pay for it
             log.exception("the command %s failed", command.name)
             reply = Reply(command.id, error=f"{type(error).__name__}: {error}")
+        self.busy_until = monotonic() if monotonic() > started + LONG_SECONDS else before
         if reply:
             self.running.remove(running)
             self._loop.watchers.flush()

@@ -144,7 +144,10 @@ class Loop:
     @property
     def stuck(self) -> bool:
         """A step has not ended in far too long. A command may take its time. Safe from any thread."""
-        return monotonic() - self._turned_at > STUCK_SECONDS and not self.commands.running
+        since = self._turned_at
+        with suppress(IndexError):  # the loop may be polling for a step, and so turn all the while
+            since = min(since, self.engine.in_flight[0][1])
+        return monotonic() - max(since, self.commands.busy_until) > STUCK_SECONDS
 
     def load(self) -> Load:
         """Safe from any thread."""

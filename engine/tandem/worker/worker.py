@@ -32,6 +32,7 @@ class Worker:
         self.links: set[RouterLink] = set()
         self.loop: Loop | None = None
         self.model_metrics: Callable[[], Iterable[Metric]] = tuple
+        self.on_stuck: Callable[[], None] = lambda: None
         self.ranks: list[str] = []  # where its other replicas listen
         self.server = Server(
             host,
@@ -101,6 +102,7 @@ class Worker:
         """On its own thread, so that a long step is not taken for death."""
         while not self._stopped.wait(HEARTBEAT_SECONDS * 0.8):
             if self.loop and self.loop.stuck:
+                self.on_stuck()
                 continue  # so routers take its streams elsewhere
             for link in tuple(self.links):
                 link.connection.send(encode(Output(self._load())))

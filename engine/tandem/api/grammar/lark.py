@@ -33,7 +33,7 @@ class Lark:
         return " ".join(f"<[{self._added[p]}]>" if p in markers else self.text(p) for p in parts if p)
 
     def markers_in(self, text: str) -> list[str]:
-        return [marker for marker in re.findall(r"<[^<>]+>|\[[^][]+\]", text) if marker in self._added]
+        return [found for found in re.findall(r"(?=(<[^<>]+>|\[[^][]+\]))", text) if found in self._added]
 
     def through(self, marker: str) -> str:
         """Any text, up to and including the first `marker`."""
@@ -62,5 +62,9 @@ class Lark:
         return f"@{name}"
 
     def finish(self, start: str) -> str:
-        top = {"name": "top", "lark_grammar": "\n".join([f"start: {start}", *self._rules])}
+        lines = [f"start: {start}", *self._rules]
+        # llguidance would turn fixed text that spells an added token into that token, and then refuse it.
+        if self.markers_in(json.dumps(self._apart, ensure_ascii=False).replace("\\", "")):
+            lines.insert(0, '%llguidance {"no_forcing": true}')
+        top = {"name": "top", "lark_grammar": "\n".join(lines)}
         return json.dumps({"grammars": [top, *self._apart]}, ensure_ascii=False)

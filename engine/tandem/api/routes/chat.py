@@ -28,22 +28,22 @@ async def responses(call: Call) -> Response:
     served = call.served
     request, as_chat = await call.work(lambda: read_responses(decode(call.body)))
     call.choose(request.model)
-    [choice] = (await _prepared(call, as_chat, parsed=True)).choices
+    [choice] = (await _prepared(call, as_chat, responses=True)).choices
     return call.answer(ResponsesShape(call.model, served.tokenizer, request, as_chat, choice), request.stream)
 
 
-async def _prepared(call: Call, request: ChatRequest, parsed: bool = False) -> Preparer:
-    """With `parsed`, the choices give pieces even where there is nothing to parse."""
+async def _prepared(call: Call, request: ChatRequest, responses: bool = False) -> Preparer:
+    """For `responses`, the choices give pieces even where there is nothing to parse."""
     preparer = await call.preparer()
     links = links_of(request.messages)
     loaded = await call.media(links, preparer.limits, request.cache_salt) if links else []
-    await call.work(_prepare, call.served, request, preparer, parsed, loaded)
+    await call.work(_prepare, call.served, request, preparer, responses, loaded)
     await call.check_grammars(preparer)
     return preparer
 
 
 def _prepare(
-    served: Served, request: ChatRequest, preparer: Preparer, parsed: bool, loaded: list[Processed]
+    served: Served, request: ChatRequest, preparer: Preparer, responses: bool, loaded: list[Processed]
 ) -> None:
     template, calls = served.template, _calls(request)
     if request.top_logprobs and not request.logprobs:
@@ -52,11 +52,13 @@ def _prepare(
     continued = request.messages[-1].content if request.continue_final_message else None
     reasoning = reasoning_after(template.reasoning, text, continued)
     wishes = Wishes("messages", continues_text=bool(continued), reports_tokens=request.logprobs)
+    if responses:
+        wishes.param, wishes.limit_param = "input", "max_output_tokens"
     if calls:
         names = frozenset(function.name for function in calls.functions)
         parallel = request.parallel_tool_calls and not isinstance(request.tool_choice, NamedTool)
         wishes.syntax = Syntax(reasoning, template.tool_format, names, parallel)
-    elif reasoning or parsed:
+    elif reasoning or responses:
         wishes.syntax = Syntax(reasoning)
     if calls and not (calls.required or template.reads_free_calls):
         message = "this model's tool format is unknown: set --tool-parser, or `tool_choice` to required"

@@ -3,11 +3,13 @@
 from typing import Annotated, Any, ClassVar, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, SkipValidation, ValidationError, model_validator
+from pydantic_core import ErrorDetails
 
 from tandem.api.errors import ApiError, unsupported
 from tandem.api.guards.body import decode
 
 MAX_STREAMS = 2048  # of one request: its prompts times `n`, or its inputs
+MOST_PROBLEMS = 64  # of a body, among which the one to report is chosen
 
 # Text, token ids, or a batch of either. Ids are checked as they are packed: pydantic would copy each one.
 Prompts = SkipValidation[str | list[str] | list[int] | list[list[int]]]
@@ -74,9 +76,23 @@ def validate(kind: type[B], given: Any, within: str = "") -> B:
     try:
         return kind.model_validate(given)
     except ValidationError as error:
-        problem = error.errors(include_input=False)[0]
-        param = ".".join(map(str, [within, *problem["loc"]] if within else problem["loc"]))[:200]
-        raise ApiError(f"`{param}`: {problem['msg']}", param) from None
+        problems = error.errors(include_input=False)[:MOST_PROBLEMS]
+        found = [(_path(p, given), p["msg"]) for p in problems if p["loc"][:1] == problems[0]["loc"][:1]]
+        # Each branch of a union objects. The intended one got furthest, and a wrong `type` explains the rest.
+        path, message = max(found, key=lambda one: (len(one[0]), one[0][-1:] == ["type"]))
+        param = ".".join(map(str, [within, *path] if within else path))[:200]
+        raise ApiError(f"`{param}`: {message}", param) from None
+
+
+def _path(problem: ErrorDetails, given: Any) -> list[str | int]:
+    """Where it is in the body, without pydantic's labels for the branches of unions."""
+    path: list[str | int] = []
+    for left, part in zip(range(len(problem["loc"]), 0, -1), problem["loc"], strict=True):
+        if part in given if isinstance(given, dict) else isinstance(given, list) and isinstance(part, int):
+            path, given = [*path, part], given[part]
+        elif not path or given is None or (left == 1 and problem["type"] == "missing"):
+            path, given = [*path, part], None  # it is absent, or was given under another name
+    return path
 
 
 def batch(prompts: Any, param: str) -> list[str | list[Any]]:
