@@ -12,6 +12,7 @@ from transformers import AutoConfig
 
 from fake_runner import VOCAB, FakeRunner, expected, keys, prompt_of
 from option_runs import DEVICES
+from service import wait_until
 from tandem.config.engine import EngineSettings
 from tandem.config.service import ServiceSpec
 from tandem.layers.backends.base import Entries
@@ -141,6 +142,33 @@ def test_a_peer_that_has_less_than_the_router_believed_costs_only_time(groups, b
         ask(holder, prompt[:200])
         peer = Peer("127.0.0.1", holder.worker.server.port, believed)
         assert sum(ask(reader, prompt, peer=peer)) == fetched
+
+
+def test_what_the_host_has_is_still_used_when_a_peer_fails():
+    groups, prompt = KINDS[0], prompt_of(330)
+    make = partial(WindowRunner, groups=groups, max_model_len=340)
+    with tiered(groups.peak(340, 48, PAGE), 400, make=make) as reader, running(make(90)) as empty:
+        ask(reader, prompt[:260])
+        ask(reader, prompt_of(338, 1))
+        assert ask(reader, prompt, peer=Peer("127.0.0.1", empty.worker.server.port, 320)) == (256, 0)
+
+
+def test_a_preempted_prompt_does_not_wait_for_its_own_lease(monkeypatch):
+    monkeypatch.setattr("tandem.worker.loop.LEASE_SECONDS", 1000)
+    groups, prompt = KINDS[0], prompt_of(300)
+    runner = WindowRunner(groups.peak(301, 48, PAGE), groups, max_model_len=301).gate()
+    with running(runner) as link:
+        scheduler, id = link.loop.scheduler, link.submit(prompt, 1, lease="lease")
+        runner.allowed.release(3)
+        wait_until(lambda: len(runner.steps) == 5)
+
+        def lose_pages():
+            scheduler._vacate(scheduler._chunked)
+            scheduler.after_steps(scheduler.pool.flush)
+
+        link.loop.post(lose_pages)
+        runner.allowed.release(100)
+        assert link.result(id) == expected(prompt, 1)
 
 
 def layers_of(windows):

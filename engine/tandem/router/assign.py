@@ -53,11 +53,9 @@ class Assigner:
         demand = Demand(len(tokens) // 4, max(1, stream.max_tokens - done), resumed=done > 0)
         placement = place(demand, list(offered.values()), self._split)
         assert placement
+        at_peer = offered[placement.peer].stored if placement.peer else 0
         if done and leaver in draining:  # it has every page, whatever it has reported so far
-            placement.peer = leaver.name
-        at_peer = (
-            demand.tokens if placement.peer is None or leaver in draining else offered[placement.peer].stored
-        )
+            placement.peer, at_peer = leaver.name, demand.tokens
         self._send(stream, tokens, placement, at_peer, last_resort)
 
         for leg in filter(None, (stream.prefill, stream.leg)):

@@ -71,22 +71,27 @@ class Paging:
             return self._claim(request, self.cached_prefix(request, request.aim), known, spare)
         request.aim = self._likely_hit(request, request.aim // size) * size
         tokens = min(known, request.aim + self._longest_chunk)
-        later = (known - tokens) // size * self.groups.full
-        return self._claim(request, self.cached_prefix(request, request.aim), tokens, spare + later)
+        cached = self.cached_prefix(request, request.aim)
+        now = self.groups.pages(-(-tokens // size), request.floor)
+        later = self.groups.peak(known, self._longest_chunk, size) - now if tokens < known else 0
+        return self._claim(request, cached, tokens, spare + max(0, later))
 
     def _likely_hit(self, request: Request, most: int) -> int:
         """In stretches. It must be chosen before a tier is asked, since it decides which windows count."""
         self._name(request)
-        has = self.pool.__contains__ if request.tiers_failed else self.stored
+        has = self.pool.__contains__ if request.missed_aims > 1 else self.stored
         hit = self.groups.longest_hit(request.names[:most], self.page_size, has)
-        if request.peer and not request.tiers_failed:
+        if request.peer and not request.missed_aims:
             return max(hit, min(most, request.peer.tokens // self.page_size))
         return hit
 
     def _reached_aim(self, request: Request) -> bool:
         """If not, it lacks some of the window before its next token, and must start again."""
         reached = request.floor <= self.groups.floor(request.computed, self.page_size)
-        request.tiers_failed = not reached
+        if reached:
+            request.missed_aims = 0
+        else:
+            request.missed_aims, request.fetched = request.missed_aims + 1, 0
         return reached
 
     def _lacks_for_chunk(self, request: Request) -> int:

@@ -60,7 +60,7 @@ class Request:
     published: int = 0  # stretches whose pages the cache has been told of
     floor: int = 0  # the first stretch for which it has pages of window groups
     aim: int = 0  # the most tokens that a cache or a tier may still spare it
-    tiers_failed: bool = False  # they fell short of that, so it reuses only what the device has
+    missed_aims: int = 0  # after one it no longer counts on a peer, and after two only on the device
     fetched: int = 0  # tokens that came from a peer
     row: int = NO_ROW
     slot: int = NO_SLOT  # of its adapter, on the device

@@ -101,6 +101,12 @@ class Leases:
         for lease in [lease for lease in self._by_name.values() if lease.pages and lease.grown_at < before]:
             self._revoke(lease)
 
+    def revoke_preempted(self) -> None:
+        """With window groups, a prompt may be unable to go on from its lease's pages, and need their room."""
+        for lease in list(self._by_name.values()):
+            if lease.pages and lease.tokens < lease.length and not lease.request.pages:
+                self._revoke(lease)
+
     def flush(self) -> None:
         """Send each reader its news in one piece, so that it can batch its reads."""
         while self._unsent:

@@ -307,6 +307,8 @@ class Loop:
         self.leases.revoke_aborted(ABORTED_SECONDS)
         if self.draining or self.scheduler.starved or self.fetches.starved:
             self.leases.expire(LEASE_SECONDS)
+        if self.scheduler.groups.windowed and self.scheduler.starved and not self.scheduler.running:
+            self.leases.revoke_preempted()
 
     def _drained(self) -> bool:
         load = self.load()
