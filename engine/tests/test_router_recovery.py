@@ -257,7 +257,7 @@ def test_a_request_goes_to_its_prefix_or_has_it_fetched(router, fleet):
     answer = Call(router, prompt=prompt, max_tokens=1)
     submit = idle.expect(Submit)
     idle.give(submit, words(1), reused=(16, 304))
-    assert (submit.peer, text_and_cached(answer)) == (Peer("127.0.0.1", holder.port), (" w1", 320))
+    assert (submit.peer, text_and_cached(answer)) == (Peer("127.0.0.1", holder.port, 320), (" w1", 320))
 
 
 def test_an_empty_worker_is_warmed_from_one_that_is_not(router, fleet):
@@ -276,7 +276,7 @@ def test_a_draining_worker_is_dismissed_once_its_streams_and_prefixes_have_moved
     leaver.become("draining")
     leaver.expect(Abort)
     moved = heir.expect(Submit)
-    assert (tokens_of(moved), moved.peer) == (PROMPT + words(1), Peer("127.0.0.1", leaver.port))
+    assert (tokens_of(moved), moved.peer) == (PROMPT + words(1), Peer("127.0.0.1", leaver.port, 41))
     heir.send(Reply(order(heir, Command).id))
     router.sees(a="draining")
     assert Dismiss() not in leaver.orders
