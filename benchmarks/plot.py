@@ -12,7 +12,7 @@ ROW = re.compile(r"^\| (qwen3-\S+) \| `(\w+)`.*\| (\d+\.\d+)x \|$", re.MULTILINE
 
 def main() -> None:
     rows = ROW.findall((DOCS / "performance.md").read_text())[::-1]
-    figure = Figure(figsize=(7, 3.4), layout="constrained")
+    figure = Figure(figsize=(7, 4.2), layout="constrained")
     axes = figure.subplots()
     bars = axes.barh([f"{model} {workload}" for model, workload, _ in rows], [float(x) for *_, x in rows])
     axes.bar_label(bars, fmt="%.2fx", padding=3)
