@@ -5,8 +5,10 @@ import threading
 from array import array
 from contextlib import suppress
 
+import numpy as np
 import psutil
 import pytest
+import torch
 
 from fake_runner import FakeRunner, expected, prompt_of
 from service import free_port, wait_until
@@ -149,14 +151,49 @@ def cut_connections_to(ports):
     return cut
 
 
-def test_the_first_transfer_after_connections_have_idled_out():
+def start_mooncake(link):
+    """Returns the ports that it listens on."""
+
     def listening():
         return {link.laddr.port for link in psutil.Process().net_connections() if link.status == "LISTEN"}
 
-    with running(FakeRunner()) as source, running(FakeRunner()) as reader:
-        before = listening()
-        source.mooncake.start()
-        mooncakes_ports = listening() - before
+    before = listening()
+    link.mooncake.start()
+    return listening() - before
+
+
+class LargePages(FakeRunner):
+    """Its keys are a page's last bytes, so a page that arrives only in part gives wrong text."""
+
+    def __init__(self):
+        super().__init__(pages=16)
+        self._whole = np.zeros((16, 1 << 20), np.int64)
+        self.memory = self._whole[:, -4:]
+
+    @property
+    def pages(self):
+        return torch.from_numpy(self._whole.view(np.uint8))
+
+
+def test_mooncakes_own_connections_drop_while_pages_move():
+    """A read may be repeated in time or be given up. Either way the text is right, and later reads work."""
+    with running(LargePages()) as source, running(LargePages()) as reader:
+        ports, cuts = start_mooncake(source), 0
+        while cuts < 4:
+            ask(source, prompt := document())
+            id = reader.submit(prompt, 2, peer=source.peer)
+            while id not in reader.reused:
+                cuts += cut_connections_to(ports)
+            assert reader.result(id) == expected(prompt, 2)
+        ask(source, prompt := document())
+        wait_until(lambda: not reader.load("pages_in_use"))
+        assert ask(reader, prompt, peer=source.peer) == (0, 20)
+
+
+def test_the_first_transfer_after_connections_have_idled_out():
+    """Large pages take all of Mooncake's pooled connections."""
+    with running(LargePages()) as source, running(LargePages()) as reader:
+        mooncakes_ports = start_mooncake(source)
         for _ in range(3):
             ask(source, prompt := document())
             assert ask(reader, prompt, peer=source.peer) == (0, 20)

@@ -28,7 +28,8 @@ log = logging.getLogger(__name__)
 GPU_SLOTS = (4, 64 << 20)
 CPU_SLOTS = (2, 8 << 20)
 MAX_ABANDONED_SLOTS = 6
-ATTEMPTS = 2  # the first may find that a pooled connection was closed while it was idle
+TCP_CONNECTIONS = 4  # that Mooncake pools for each peer
+ATTEMPTS = TCP_CONNECTIONS + 1  # each may find only one of those that were closed while they were idle
 # Logged by every start that works: the first before the engine has described itself.
 FALSE_ALARMS = re.compile(rb"Local segment descriptor not found|Logging before InitGoogleLogging")
 _stderr_lock = threading.Lock()
@@ -115,6 +116,7 @@ class Mooncake:
         os.environ["MC_TRANSFER_TIMEOUT"] = str(PEER_SECONDS)
         os.environ.setdefault("MC_LOG_LEVEL", "ERROR")
         os.environ.setdefault("MC_TCP_ENABLE_CONNECTION_POOL", "1")
+        os.environ.setdefault("MC_TCP_LANES_PER_PEER", str(TCP_CONNECTIONS))
         os.environ.setdefault("MC_TCP_SLICE_SIZE", str(1 << 20))
         if self._host.startswith("["):
             os.environ["MC_USE_IPV6"] = "1"
