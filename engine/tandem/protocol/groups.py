@@ -7,12 +7,10 @@ tier sees only a list of names, as ever. A model with no window has one full gro
 """
 
 from collections.abc import Callable, Sequence
-from typing import TypeVar
 
 from msgspec import Struct
 
 ALIGN = 64  # attention reads keys in blocks of up to so many, each from its start
-T = TypeVar("T")
 
 
 class Groups(Struct, frozen=True):
@@ -57,7 +55,7 @@ class Groups(Struct, frozen=True):
             return max(first, floor), upper
         return first, pages[first * self.full + group : floor * self.full : self.full] + upper
 
-    def split(self, pages: list[T], floor: int, higher: int) -> tuple[list[T], list[T]]:
+    def split(self, pages: list[int], floor: int, higher: int) -> tuple[list[int], list[int]]:
         """The list for a higher floor, and the pages that it no longer has."""
         first, end = self.pages(floor, floor), self.pages(higher, floor)
         between = list(enumerate(pages[first:end]))

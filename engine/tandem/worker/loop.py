@@ -99,6 +99,7 @@ class Loop:
         self.restores = Restores(scheduler, host, self.peers, self.engine.prefill_speed, self.post)
         self._stores: list[Store] = [tier for tier in (scheduler.pool, host and host.pool, self.disk) if tier]
         self.watchers = Watchers(self._stores)
+        scheduler.stored = self.has_page
         self.commands = CommandRunner(self, COMMANDS)
         self._phases = Phases()
         self.adapter_names: dict[str, Named] = {}  # replaced and never changed, so any thread may read it
@@ -179,6 +180,9 @@ class Loop:
         frame = encode(OnDevice(self.adapters_on_device))
         for link in tuple(self._links):
             link.connection.send(frame)
+
+    def has_page(self, name: bytes) -> bool:
+        return any(name in store for store in self._stores)
 
     def flush_cache(self) -> "tuple[int, Future[None] | None]":
         """Forget every page in every tier. Returns how many, and the deletion of the disk's files."""

@@ -45,11 +45,7 @@ class Restores(Listener):
         self._followers: dict[bytes, list[Request]] = {}
         self._borrowings: dict[Wanted, _Borrowing] = {}
         self.host_tokens = self.disk_tokens = self.fetched_tokens = self.skipped = 0
-        scheduler.restore, scheduler.stored = self._start, self.has_page
-
-    def has_page(self, name: bytes) -> bool:
-        host = self._host
-        return name in self._scheduler.pool or bool(host and (name in host or name in (host.disk or ())))
+        scheduler.restore = self._start
 
     def borrow(self, peer: Peer, names: list[bytes], pages: list[int], done: Done) -> None:
         """Read as many of the first names as the peer has into device pages, which the caller holds."""

@@ -37,9 +37,7 @@ def warm(loop: "Loop", peer: Peer) -> Steps:
 
     # Up to half of an empty cache. A full one gives up a quarter, since its own pages are of use too.
     limit = max(pool.free // 2, pool.available // 4)
-    lacking = [name for name in split_names(reply.result["names"]) if not loop.restores.has_page(name)][
-        :limit
-    ]
+    lacking = [name for name in split_names(reply.result["names"]) if not loop.has_page(name)][:limit]
     held: list[int] = []
     for first in range(0, len(lacking), BATCH_PAGES):
         names = lacking[first : first + BATCH_PAGES]
