@@ -72,6 +72,7 @@ def main() -> None:
             if isinstance(counts := engine.scheduler, SpeculatingScheduler):
                 each = (args.tokens - 1) * args.runs / (engine.launches - 2 * args.runs - 1)
                 line += f", {plain_seconds / seconds:.2f}x, {each:.2f} tokens a step"
+                line += f", a step takes {seconds * each / plain_seconds:.3f} of a plain one"
                 line += f", {counts.accepted_tokens} of {counts.draft_tokens}"
                 line += f" drafts accepted, {'the same' if output == plain_output else 'another'} text"
             print(line, flush=True)
