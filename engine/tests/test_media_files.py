@@ -7,6 +7,7 @@ Other addresses appear only as text, given to a function that opens nothing.
 import asyncio
 import base64
 import contextlib
+import io
 import os
 import signal
 import socket
@@ -19,7 +20,7 @@ from urllib.parse import quote
 import numpy as np
 import pytest
 from aiohttp import web
-from PIL import Image
+from PIL import Image, ImageOps
 
 from tandem.api.errors import ApiError
 from tandem.api.media import decode, fetch, library
@@ -44,6 +45,18 @@ def turned(format, **options):
     return saved(CLEAN.transpose(Image.Transpose.ROTATE_90), format, exif=exif, **options)
 
 
+def with_mistyped_tag():
+    """Its resolution is text, beside a good orientation."""
+    tags = struct.pack("<HHHII HHI4s I", 2, 0x0112, 3, 1, 6, 0x011A, 2, 3, b"72", 0)
+    return saved(CLEAN.transpose(Image.Transpose.ROTATE_90), exif=b"Exif\0\0II*\0\x08\0\0\0" + tags)
+
+
+def deep_see_through():
+    deep = np.asarray(GREY).astype(np.uint16) * 257
+    deep[deep == 65535] = 1
+    return saved(Image.fromarray(deep), transparency=1)
+
+
 def see_through():
     """Its white is transparent, over black."""
     rgba = np.array(CLEAN.convert("RGBA"))
@@ -60,6 +73,12 @@ def png_of_size(width, height):
 SAME_AS_CLEAN = {
     "exif png": (turned("PNG"), CLEAN),
     "exif webp": (turned("WEBP", lossless=True), CLEAN),
+    "exif tiff": (turned("TIFF"), CLEAN),
+    "exif packed tiff": (turned("TIFF", compression="tiff_lzw"), CLEAN),
+    "exif with a mistyped tag": (with_mistyped_tag(), CLEAN),
+    "unreadable exif": (saved(CLEAN, "WEBP", lossless=True, exif=b"Exif\0\0not a TIFF header"), CLEAN),
+    "large profile": (saved(CLEAN, icc_profile=bytes(3 << 20)), CLEAN),
+    "transparent 16 bits": (deep_see_through(), GREY),
     "transparent": (saved(see_through()), CLEAN),
     "transparent gif": (saved(see_through(), "GIF"), CLEAN),
     "transparent grey": (saved(see_through().convert("LA")), GREY),
@@ -80,8 +99,17 @@ def test_a_picture_is_what_a_viewer_shows(kind):
 
 def test_a_jpeg_is_too_within_its_loss():
     best = {"quality": 100, "subsampling": 0}
-    for data in (turned("JPEG", **best), saved(CLEAN.convert("CMYK"), "JPEG", **best)):
+    with_depth_map = turned("MPO", save_all=True, append_images=[GREY], **best)
+    for data in (turned("JPEG", **best), saved(CLEAN.convert("CMYK"), "JPEG", **best), with_depth_map):
         assert np.abs(np.asarray(open_picture(data), int) - CLEAN).max() <= 4
+
+
+@pytest.mark.parametrize("orientation", range(10))
+def test_every_orientation_is_turned_as_pillow_turns_it(orientation):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    data = saved(CLEAN, exif=exif)
+    assert np.array_equal(open_picture(data), ImageOps.exif_transpose(Image.open(io.BytesIO(data))))
 
 
 def test_data_urls_as_people_write_them():

@@ -12,7 +12,7 @@ from typing import Any
 from urllib.parse import unquote_to_bytes
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, PngImagePlugin, UnidentifiedImageError
 
 from tandem.api.media.fetch import BadMedia
 
@@ -22,6 +22,18 @@ MAX_ASPECT = 200  # a processor that scales up the short side would need gigabyt
 MAX_FRAME_PIXELS = 4096 * 2304
 MAX_FRAMES = 108_000  # an hour at 30 a second
 URL_SAFE = bytes.maketrans(b"-_", b"+/")
+TURNS = {  # by EXIF's orientation
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+
+# Editors write profiles and histories of several megabytes. Pillow's limit on their sum still holds.
+PngImagePlugin.MAX_TEXT_CHUNK = 16 << 20
 
 
 def from_data_url(url: bytes) -> bytes:
@@ -48,8 +60,9 @@ def open_picture(data: bytes) -> Image.Image:
             image = Image.open(io.BytesIO(data), formats=known)
             _check_size(*image.size, MAX_PIXELS)
             image.load()
-            ImageOps.exif_transpose(image, in_place=True)
-            return _rgb(image)
+            turn, clean = _turn(image), _rgb(image)
+            del image  # or a large one would be held three times
+            return clean if turn is None else clean.transpose(turn)
     except BadMedia:
         raise
     except Image.DecompressionBombError:
@@ -67,9 +80,21 @@ def _check_size(width: int, height: int, most: int) -> None:
         raise BadMedia(f"its {width}x{height} pixels are over the limit of {MAX_ASPECT} to 1 in shape")
 
 
+def _turn(image: Image.Image) -> Image.Transpose | None:
+    """Pillow's `exif_transpose` also writes the other tags back, and fails on one of an unexpected type."""
+    try:
+        return TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except Exception:  # of no one type. A viewer shows the picture all the same.
+        return None
+
+
 def _rgb(image: Image.Image) -> Image.Image:
     if image.mode.startswith("I"):  # 16 bits of grey, which `convert` would clip
-        image = Image.fromarray((np.asarray(image) >> 8).clip(0, 255).astype(np.uint8))
+        deep = np.asarray(image)
+        grey = (deep >> 8).clip(0, 255).astype(np.uint8)
+        if "transparency" in image.info:
+            grey[deep == image.info["transparency"]] = 255
+        image = Image.fromarray(grey)
     if not image.has_transparency_data:
         return image if image.mode == "RGB" else image.convert("RGB")
     image = image if image.mode == "RGBA" else image.convert("RGBA")
