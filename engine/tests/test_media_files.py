@@ -14,6 +14,7 @@ import socket
 import struct
 import textwrap
 import zlib
+from fractions import Fraction
 from ipaddress import ip_network
 from urllib.parse import quote
 
@@ -161,6 +162,48 @@ def test_frames_are_taken_evenly_across_key_frames(format, codec):
 def test_a_video_is_turned_as_its_phone_was_held():
     [frame] = Video(filmed([CLEAN.transpose(Image.Transpose.ROTATE_90)], rotation=-90)).sample(1, np.asarray)
     assert np.array_equal(frame, CLEAN)
+
+
+def recorded(format, times=range(30), skip=0, title="", stretch=1, **options):
+    """H.264 of `fading` frames at those tenths of a second, without its first `skip` packets."""
+    av, file = pytest.importorskip("av"), io.BytesIO()
+    with av.open(file, "w", format=format) as container:
+        container.metadata["title"] = title
+        track = container.add_stream("libx264", 10, {"crf": "1", "sc_threshold": "0"} | options)
+        track.width, track.height, track.sample_aspect_ratio = 32, 16, Fraction(stretch)
+        frames = [av.VideoFrame.from_image(image) for image in fading(len(times))]
+        for frame, time in zip(frames, times, strict=True):
+            frame.pts, frame.time_base = time, Fraction(1, 10)
+        container.mux([packet for frame in [*frames, None] for packet in track.encode(frame)][skip:])
+    return file.getvalue()
+
+
+def shown(data, count):
+    """Which of the `fading` frames are taken."""
+    return [round(frame.mean() / 8) for frame in Video(data).sample(count, np.asarray)]
+
+
+@pytest.mark.parametrize("format", ["mp4", "matroska"])
+class TestVideosAsPeopleSendThem:
+    def test_a_title_need_not_be_utf_8(self, format):
+        assert shown(recorded(format, title="caf?").replace(b"caf?", b"caf\xe9"), 2) == [7, 22]
+
+    def test_one_cut_between_key_frames_begins_at_its_first(self, format):
+        assert shown(recorded(format, skip=2, g="12", bf="0"), 6) == [13, 16, 19, 22, 25, 28]
+
+    def test_one_trimmed_by_its_header_keeps_all_that_it_shows(self, format):
+        first = 5 if format == "mp4" else 0  # Matroska has no edit list
+        assert shown(recorded(format, range(-5, 25), g="12"), 30 - first) == list(range(first, 30))
+
+    def test_frames_that_lean_on_a_later_key_frame_are_found(self, format):
+        data = recorded(format, g="6", **{"x264-params": "open-gop=1:bframes=3:b-adapt=0"})
+        assert (shown(data, 30), shown(data, 3)) == (list(range(30)), [5, 15, 25])
+
+    def test_a_screen_recording_is_sampled_by_time_and_not_by_frame(self, format):
+        assert shown(recorded(format, [*range(27), 100, 200, 300], bf="0"), 3) == [26, 27, 28]
+
+    def test_pixels_that_are_not_square_are_made_so(self, format):
+        assert Video(recorded(format, stretch=1.5)).sample(1, np.asarray)[0].shape == (16, 48, 3)
 
 
 def test_a_bad_video_is_refused_with_its_cause(monkeypatch):

@@ -21,6 +21,7 @@ MAX_PIXELS = 52_000_000  # a phone's 50 megapixels have room
 MAX_ASPECT = 200  # a processor that scales up the short side would need gigabytes for more
 MAX_FRAME_PIXELS = 4096 * 2304
 MAX_FRAMES = 108_000  # an hour at 30 a second
+MAX_STRETCH = 4  # of a video's pixel, in width to height. More is taken for a mistake.
 URL_SAFE = bytes.maketrans(b"-_", b"+/")
 TURNS = {  # by EXIF's orientation
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -119,7 +120,7 @@ class Video:
         self._errors = (av.FFmpegError, UnicodeError)
         limit = {"max_pixels": str(2 * MAX_FRAME_PIXELS)}  # a frame may be larger than the header says
         try:
-            self._file: Any = av.open(io.BytesIO(data), format=kind, options=limit)
+            self._file: Any = av.open(io.BytesIO(data), format=kind, options=limit, metadata_errors="ignore")
             if not self._file.streams.video or not self._file.streams.video[0].codec_context:
                 raise BadMedia("it has no video track that can be decoded")
             track: Any = self._file.streams.video[0]
@@ -139,27 +140,40 @@ class Video:
         for number, packet in enumerate(self._file.demux(self._track)):
             if number > MAX_FRAMES:  # the last packet is an empty one
                 raise BadMedia(f"its frames are over the limit of {MAX_FRAMES:,}")
-            if packet.pts is not None and not packet.is_discard:
-                times.append(packet.pts)
+            if packet.pts is not None:
+                times += [packet.pts] * (not packet.is_discard)
                 keys += [packet.pts] * packet.is_keyframe
+        if keys:  # a recording of a stream may begin with frames that cannot be decoded
+            times = [time for time in times if time >= keys[0]]
         if not times:
             raise BadMedia("it is corrupt: it has no frame")
         return sorted(times), sorted(keys)
 
     def sample(self, count: int, shrink: Callable[[Image.Image], np.ndarray]) -> list[np.ndarray]:
-        """The middle frame of each of `count` equal parts. Only one at a time is held at its full size."""
-        wanted = [self._times[(2 * part + 1) * self.frames // (2 * count)] for part in range(count)]
+        """What is shown in the middle of `count` equal times. One frame at a time has its full size."""
+        first, span = self._times[0], self._times[-1] - self._times[0]
+        # The last frame is taken to last as long as the average one. In integers, so a tie is exact.
+        whole, parts = span * self.frames, 2 * count * max(1, self.frames - 1)
+        middles = [first + (2 * part + 1) * whole // parts for part in range(count)]
+        wanted = [self._times[bisect.bisect(self._times, time) - 1] for time in middles]
         try:
-            frames = self._frames_at(wanted)
-            return [shrink(frame.to_image().rotate(frame.rotation, expand=True)) for frame in frames]
+            return [shrink(self._upright(frame)) for frame in self._frames_at(wanted)]
         except self._errors as error:
             raise BadMedia(f"it is corrupt: {error!s:.200}") from None
+
+    def _upright(self, frame: Any) -> Image.Image:
+        image, stretch = frame.to_image(), self._track.sample_aspect_ratio or 1
+        if stretch != 1 and 1 / MAX_STRETCH <= stretch <= MAX_STRETCH:
+            image = image.resize((max(1, round(image.width * stretch)), image.height))
+        return image.rotate(frame.rotation, expand=True)
 
     def _frames_at(self, times: list[int]) -> Iterator[Any]:
         frame: Any = None
         for time in times:
-            if frame is None or bisect.bisect(self._keys, time) > bisect.bisect(self._keys, frame.pts):
-                self._file.seek(time, stream=self._track)
+            keys = bisect.bisect(self._keys, time)
+            if frame is None or keys > bisect.bisect(self._keys, frame.pts):
+                # Asked for `time`, MP4 may give the next key frame, if that is stored before the frame.
+                self._file.seek(self._keys[keys - 1] if keys else time, stream=self._track)
                 frame, frames = None, self._file.decode(self._track)
             while frame is None or frame.pts is None or frame.pts < time:
                 if (frame := next(frames, None)) is None:
