@@ -21,8 +21,6 @@ from tandem_kernels.launch import cdiv, let_next_start, overlap, power_of_two, p
 
 BLOCK = 16  # ranks come in blocks of this many, padded with zeros
 NARROW_TOKENS = 256  # a step of no more is mostly decodes, of which few share an adapter
-DEPTH = 128
-TILE_VALUES = {16: 4096, 64: 8192}  # of the result, for a program of `expand`
 
 
 class Factors(NamedTuple):
@@ -88,18 +86,37 @@ def expand_reference(
     return gate_reference(y, gated) if gated else y
 
 
+class Cut(NamedTuple):
+    """How a kernel's work is dealt out to programs."""
+
+    width: int  # inputs of `shrink`, or outputs of `expand`, that a program takes at a time
+    pieces: int  # `shrink` has so many programs for a row of inputs. `expand` takes so many widths in each
+    warps: int
+    stages: int
+
+
+def shrink_cut(tokens: int, inputs: int) -> Cut:
+    """A has few rows, so a small step gets programs enough only by cutting the inputs."""
+    parts = 8 if tokens <= NARROW_TOKENS else 4 if tokens <= 2048 else 1
+    return Cut(128, min(power_of_two(cdiv(inputs, 128)), parts), 4, 4)
+
+
+def expand_cut(tokens: int, outputs: int) -> Cut:
+    """A program's start takes three trips to memory, one after another. So it goes on for several widths."""
+    return Cut(
+        256 if tile_tokens(tokens) == 16 else 128, 1 if tokens <= 16 else 4 if outputs > 8192 else 2, 4, 2
+    )
+
+
 def shrink(x: Tensor, factors: Factors, tiles: Tiles) -> Tensor:
     """See `shrink_reference`. x is contiguous."""
     tokens, (slots, blocks, matrices, _, inputs) = len(x), factors.a.shape
-    # A has few rows, so a small step gets programs enough only by cutting the inputs.
-    parts = min(
-        power_of_two(cdiv(inputs, DEPTH)), 8 if tokens <= NARROW_TOKENS else 4 if tokens <= 2048 else 1
-    )
+    depth, parts, warps, stages = shrink_cut(tokens, inputs)
     low = x.new_empty(parts, tokens, blocks, matrices, BLOCK, dtype=torch.float32)
     _shrink[(blocks * matrices, parts, most_tiles(tokens, slots))](
         x, factors.a, factors.used, tiles.order, tiles.table, low, tokens, factors.a.stride(0),
-        factors.used.stride(0), inputs, cdiv(inputs, parts * DEPTH) * DEPTH, blocks, matrices,
-        tile_tokens(tokens), BLOCK, DEPTH, num_warps=4, num_stages=4, **overlap(x.device),
+        factors.used.stride(0), inputs, cdiv(inputs, parts * depth) * depth, blocks, matrices,
+        tile_tokens(tokens), BLOCK, depth, num_warps=warps, num_stages=stages, **overlap(x.device),
     )  # fmt: skip
     return low
 
@@ -107,12 +124,13 @@ def shrink(x: Tensor, factors: Factors, tiles: Tiles) -> Tensor:
 def expand(y: Tensor, low: Tensor, factors: Factors, tiles: Tiles, gated: Activation | None) -> Tensor:
     """See `expand_reference`. y is contiguous, and a gated one stays as it is."""
     (tokens, outputs), (parts, _, blocks, matrices, _) = y.shape, low.shape
-    out, tile = y.new_empty(tokens, outputs // 2) if gated else y, tile_tokens(tokens)
-    columns = TILE_VALUES[tile] // tile
-    _expand[(cdiv(outputs, columns), most_tiles(tokens, len(factors.used)))](
+    out = y.new_empty(tokens, outputs // 2) if gated else y
+    columns, rounds, warps, stages = expand_cut(tokens, outputs)
+    _expand[(cdiv(outputs, columns * rounds), most_tiles(tokens, len(factors.used)))](
         y, low, factors.b, factors.used, factors.matrix, tiles.order, tiles.table, out, tokens,
-        factors.b.stride(0), factors.used.stride(0), outputs, parts, blocks, matrices, gated, tile, BLOCK,
-        columns, num_warps=4 if tile == 16 else 8, num_stages=1, **overlap(y.device),
+        factors.b.stride(0), factors.used.stride(0), outputs, parts, blocks, matrices, gated,
+        tile_tokens(tokens), BLOCK, columns, rounds, stages, num_warps=warps, num_stages=1,
+        **overlap(y.device),
     )  # fmt: skip
     return out
 
@@ -174,6 +192,25 @@ def _shrink(
         tl.store(low_ptr + (part * tokens + token) * (BLOCKS * MATRICES * BLOCK) + rank[None, :], acc, inside)
 
 
+@triton.jit
+def _lows(low_rows: tl.tensor, inside: tl.tensor, MATRICES: tl.constexpr, DTYPE: tl.constexpr) -> tl.tuple:
+    """[tile, BLOCK] for each matrix. low_rows: [parts, tile, BLOCK], at the first matrix of a block."""
+    lows: tl.tuple = ()
+    for own in tl.static_range(MATRICES):
+        parts = tl.load(low_rows + own * low_rows.shape[2], inside[None, :, :], other=0.0)
+        lows += (tl.sum(parts, 0).to(DTYPE),)
+    return lows
+
+
+@triton.jit
+def _times(lows: tl.tuple, b: tl.tensor, matrix: tl.tensor, MATRICES: tl.constexpr) -> tl.tensor:
+    """[tile, columns], each column from its own matrix's low. b: [columns, BLOCK]; matrix: [1, columns]."""
+    product = tl.dot(lows[0], tl.trans(b), input_precision="ieee")
+    for own in tl.static_range(1, MATRICES):
+        product = tl.where(matrix == own, tl.dot(lows[own], tl.trans(b), input_precision="ieee"), product)
+    return product
+
+
 @triton.jit(do_not_specialize=["tokens", "used_stride"], do_not_specialize_on_alignment=["used_ptr"])
 def _expand(
     y_ptr: tl.tensor,
@@ -195,34 +232,43 @@ def _expand(
     TILE: tl.constexpr,
     BLOCK: tl.constexpr,
     COLUMNS: tl.constexpr,
+    ROUNDS: tl.constexpr,
+    STAGES: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
+    DTYPE: tl.constexpr = y_ptr.dtype.element_ty
     let_next_start(OVERLAP)
-    first, table_ptr = tl.program_id(0) * COLUMNS, table_ptr + 3 * tl.program_id(1)
+    start, table_ptr = tl.program_id(0) * COLUMNS * ROUNDS, table_ptr + 3 * tl.program_id(1)
     slot, blocks, count, token, inside = _tile(table_ptr, order_ptr, used_ptr, used_stride, tokens, TILE)
-    output, rank = first + tl.arange(0, COLUMNS), tl.arange(0, BLOCK)[None, :]
-    b_rows = b_ptr + slot * slot_stride + tl.minimum(output, OUTPUTS - 1)[:, None] * BLOCK
-    matrix = tl.load(matrix_ptr + output, output < OUTPUTS, other=0)[:, None]
-    b = tl.load(b_rows + rank, rank < blocks * BLOCK, other=0.0)
+    b_ptr, rank = b_ptr + slot * slot_stride, tl.arange(0, BLOCK)[None, :]
+    if OVERLAP:  # noqa: SIM102
+        if blocks > 0:
+            prefetch(b_ptr + tl.minimum(start + tl.arange(0, COLUMNS * ROUNDS // 4) * 4, OUTPUTS - 1) * BLOCK)
 
     wait_for_inputs(OVERLAP)
     if (blocks if GATED is None else count) > 0:
-        at, stored = token * OUTPUTS + output[None, :], inside & (output < OUTPUTS)[None, :]
-        y = tl.load(y_ptr + at, stored, other=0.0).to(tl.float32)
         rows = tl.arange(0, PARTS)[:, None, None] * tokens + token[None, :, :]
-        low_rows = low_ptr + rows * (BLOCKS * MATRICES * BLOCK)
-        for block in range(blocks):
-            for own in tl.static_range(MATRICES):
-                piece = (block * MATRICES + own) * BLOCK + rank
-                low = tl.sum(tl.load(low_rows + piece[None, :, :], inside[None, :, :], other=0.0), 0)
-                mine = b if MATRICES == 1 else tl.where(matrix == own, b, tl.zeros_like(b))
-                y = tl.dot(low.to(b.dtype), tl.trans(mine), y, input_precision="ieee")
+        low_rows = low_ptr + rows * (BLOCKS * MATRICES * BLOCK) + rank[None, :, :]
+        used = rank < blocks * BLOCK  # none for a gated tile without an adapter
+        lows = _lows(low_rows, inside & used, MATRICES, DTYPE)
+        for offset in tl.range(0, COLUMNS * ROUNDS, COLUMNS, num_stages=STAGES):
+            output = start + offset + tl.arange(0, COLUMNS)
+            exists = output < OUTPUTS
+            at, stored = token * OUTPUTS + output[None, :], inside & exists[None, :]
+            y = tl.load(y_ptr + at, stored, other=0.0)
+            b_rows, matrix = b_ptr + output[:, None] * BLOCK + rank, output[None, :] % 2
+            if GATED is None:
+                matrix = tl.load(matrix_ptr + output, exists, other=0)[None, :]
+            added = _times(lows, tl.load(b_rows, exists[:, None] & used, other=0.0), matrix, MATRICES)
             if BLOCKS > 1:
-                has_next = rank < (blocks - block - 1) * BLOCK
-                b = tl.load(b_rows + (block + 1) * OUTPUTS * BLOCK + rank, has_next, other=0.0)
-        if GATED is None:
-            tl.store(out_ptr + at, y, stored)
-        else:
-            half = first // 2 + tl.arange(0, COLUMNS // 2)[None, :]
-            gated = gate_pairs(tl.reshape(y, (TILE, COLUMNS // 2, 2)), GATED)
-            tl.store(out_ptr + token * (OUTPUTS // 2) + half, gated, inside & (half < OUTPUTS // 2))
+                for block in range(1, blocks):
+                    more = _lows(low_rows + block * MATRICES * BLOCK, inside, MATRICES, DTYPE)
+                    b = tl.load(b_rows + block * OUTPUTS * BLOCK, exists[:, None], other=0.0)
+                    added += _times(more, b, matrix, MATRICES)
+            total = y.to(tl.float32) + added.to(DTYPE).to(tl.float32)
+            if GATED is None:
+                tl.store(out_ptr + at, total, stored)
+            else:
+                half = (start + offset) // 2 + tl.arange(0, COLUMNS // 2)[None, :]
+                gated = gate_pairs(tl.reshape(total, (TILE, COLUMNS // 2, 2)), GATED)
+                tl.store(out_ptr + token * (OUTPUTS // 2) + half, gated, inside & (half < OUTPUTS // 2))
