@@ -127,12 +127,15 @@ def fill(
             shape = target.to("meta").flatten(-3, -2).shape
         jobs += [partial(copy, *piece) for piece in _pieces(target, stored_tensor(stored, name, shape))]
 
-    threads = ThreadPoolExecutor(READERS)
+    # Or each reader that rounds or unpacks would start a team of threads, and they would fight for the cores.
+    team = torch.get_num_threads()
+    threads = ThreadPoolExecutor(READERS, initializer=torch.set_num_threads, initargs=(1,))
     try:
         for done, _ in enumerate(threads.map(lambda job: job(), jobs), 1):
             progress(done / len(jobs))
     finally:
         threads.shutdown(cancel_futures=True)
+        torch.set_num_threads(team)  # threads that start later take the last number that was set
 
 
 def _pieces(target: Tensor, source: Tensor) -> Iterable[tuple[Tensor, Tensor]]:
