@@ -312,6 +312,9 @@ def test_only_public_addresses_are_allowed():
     ]
 
 
+SIGNED = "echo/a%2Cb%281%29%7E.png?expires=12%3A00&key=a%2Fb%2b~"
+
+
 class Site:
     """A server on each of two loopback addresses, and a resolver that knows no others."""
 
@@ -334,7 +337,11 @@ class Site:
         self.seen.append(request.transport.get_extra_info("sockname")[0])
         path = request.path[1:]
         if path == "to":
-            raise web.HTTPFound(request.query["url"])
+            return web.Response(status=302, headers={"Location": request.query["url"]})
+        if path.startswith("echo"):
+            return web.Response(text=request.raw_path)
+        if path == "signed":
+            return web.Response(status=307, headers={"Location": SIGNED})
         if path.isdigit() and int(path):
             raise web.HTTPFound(f"/{int(path) - 1}")
         if path == "moves":  # the name changes its address between two requests
@@ -383,6 +390,17 @@ def test_the_guard_holds_after_resolution_and_on_each_redirect():
         assert await Fetcher([ip_network(site.SHUT)], look_up=site.look_up).fetch(shut[0]) == b"file"
 
 
+def test_a_signed_url_is_sent_as_it_was_written():
+    @with_site
+    async def _(site):
+        for path, sent in {
+            SIGNED: SIGNED,
+            "signed": SIGNED,
+            "echo/é 100%.png?a b#c": "echo/%C3%A9%20100%25.png?a%20b",
+        }.items():
+            assert await site.fetcher().fetch(site.url("open.test", path)) == f"/{sent}".encode()
+
+
 def test_a_fetch_has_limits(monkeypatch, tmp_path):
     monkeypatch.setattr(fetch, "MAX_BYTES", 1000)
     (tmp_path / "a").write_text("secret")
@@ -394,6 +412,7 @@ def test_a_fetch_has_limits(monkeypatch, tmp_path):
             "large": "over the limit of 0 MiB",
             "endless": "over the limit of 0 MiB",
             "gone": "status 404",
+            "to?url=http://open.test:99999/": "no valid HTTP URL",
             f"to?url={(tmp_path / 'a').as_uri()}": "no valid HTTP URL",
         }.items():
             with pytest.raises(BadMedia, match=cause):

@@ -6,6 +6,7 @@ made, so it sees the very address that will be dialled: after resolution, and on
 
 import asyncio
 import os
+import re
 import socket
 import stat
 from collections.abc import Callable, Sequence
@@ -13,16 +14,19 @@ from concurrent.futures import ThreadPoolExecutor
 from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network, ip_address, ip_network
 from pathlib import Path
 from typing import Any
-from urllib.parse import unquote, urlsplit
+from urllib.parse import quote, unquote, urljoin, urlsplit
 
 import aiohttp
 from aiohttp.abc import AbstractResolver, ResolveResult
+from yarl import URL
 
 from tandem.config.errors import SetupError
 
 SECONDS = 20.0
 MAX_BYTES = 64 << 20
 MAX_REDIRECTS = 3
+REDIRECTS = (301, 302, 303, 307, 308)
+LONE_PERCENT = re.compile("%(?![0-9a-fA-F]{2})")
 RESOLVERS = 32
 HEADERS = {"Accept-Encoding": "identity", "User-Agent": "tandem"}
 NAT64 = IPv6Network("64:ff9b::/96")
@@ -114,16 +118,13 @@ class Fetcher:
             async with (
                 asyncio.timeout(self._seconds),
                 aiohttp.ClientSession(connector=connector, headers=HEADERS, auto_decompress=False) as session,
-                session.get(url, max_redirects=MAX_REDIRECTS + 1) as response,
             ):
-                return await _body(response)
+                return await _follow(session, url)
         except BadMedia:
             raise
         except TimeoutError:
             raise BadMedia(f"fetching it is over the limit of {self._seconds:g} s") from None
-        except aiohttp.TooManyRedirects:
-            raise BadMedia(f"its redirects are over the limit of {MAX_REDIRECTS}") from None
-        except (aiohttp.InvalidURL, aiohttp.NonHttpUrlClientError, UnicodeError):
+        except (aiohttp.InvalidURL, UnicodeError):
             raise BadMedia("its URL, or one that it redirects to, is no valid HTTP URL") from None
         except (aiohttp.ClientError, OSError, ValueError) as error:
             if refused:  # which is not told: it would map the names of the network behind the router
@@ -151,6 +152,29 @@ class Fetcher:
         except (OSError, ValueError):
             pass
         raise BadMedia("it is no readable file under --media-dir")
+
+
+async def _follow(session: aiohttp.ClientSession, url: str) -> bytes:
+    target = _as_written(url)
+    for _ in range(MAX_REDIRECTS + 1):
+        async with session.get(target, allow_redirects=False) as response:
+            if response.status not in REDIRECTS or "Location" not in response.headers:
+                return await _body(response)
+            target = _as_written(response.headers["Location"], str(target))
+    raise BadMedia(f"its redirects are over the limit of {MAX_REDIRECTS}")
+
+
+def _as_written(url: str, base: str = "") -> URL:
+    """Escapes only what a request cannot carry. aiohttp would also undo escapes that a signature covers."""
+    try:
+        parts = urlsplit(urljoin(base, url.strip()))
+        if parts.scheme in ("http", "https") and parts.hostname:
+            rest = LONE_PERCENT.sub("%25", f"{parts.path}?{parts.query}" if parts.query else parts.path)
+            rest = quote(rest, safe="%/?:@!$&'()*+,;=[]", errors="surrogateescape")
+            return URL(f"{URL(f'{parts.scheme}://{parts.netloc}')}{rest}", encoded=True)
+    except ValueError:
+        pass
+    raise aiohttp.InvalidURL(url)
 
 
 async def _body(response: aiohttp.ClientResponse) -> bytes:
