@@ -55,14 +55,15 @@ generate: .venv/installed-test
 	$(BIN)/python -m tandem_operator.generate
 
 # Mooncake links to these, even for TCP. Root gets them installed; anyone else is told how.
+LIBRARIES := libibverbs.so.1 libnuma.so.1 libcurl.so.4$(if $(filter gpu,$(DEVICE)), libmlx5.so.1)
+PACKAGES := libibverbs1 libnuma1 libcurl4$(if $(filter gpu,$(DEVICE)), ibverbs-providers)
 libraries:
-	@$(PYTHON) -c 'from ctypes import CDLL; CDLL("libibverbs.so.1"), CDLL("libnuma.so.1"), CDLL("libcurl.so.4")' \
-	  2>/dev/null && exit; \
+	@$(PYTHON) -c 'import ctypes, sys; list(map(ctypes.CDLL, sys.argv[1:]))' $(LIBRARIES) 2>/dev/null && exit; \
 	if [ "$$(id -u)" = 0 ] && command -v apt-get >/dev/null; then \
-	  apt-get -q update && apt-get -q install -y --no-upgrade --no-install-recommends libibverbs1 libnuma1 libcurl4; \
+	  apt-get -q update && apt-get -q install -y --no-upgrade --no-install-recommends $(PACKAGES); \
 	else \
 	  echo 'Mooncake needs system libraries. On Debian or Ubuntu, run:' >&2; \
-	  echo '  sudo apt-get install libibverbs1 libnuma1 libcurl4' >&2; exit 1; \
+	  echo '  sudo apt-get install $(PACKAGES)' >&2; exit 1; \
 	fi
 
 $(BIN)/pip:

@@ -130,7 +130,8 @@ class Mooncake:
         except ImportError as error:
             raise SetupError(
                 f"moving pages between workers needs Mooncake, which does not load ({error}): install "
-                "tandem-serve[cpu] or tandem-serve[gpu], and the system packages libibverbs1 and libnuma1"
+                "tandem-serve[cpu] or tandem-serve[gpu], and the system packages libibverbs1, libnuma1, "
+                "libcurl4 and, for a GPU, ibverbs-providers"
             ) from None
         protocol = "nvlink_intra" if self.transport == "ipc" else self.transport
         if self._pages.is_cuda:
