@@ -6,9 +6,9 @@ import math
 import os
 import re
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, PositiveInt, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from tandem.config.engine import EngineSettings
 from tandem.config.errors import SetupError
@@ -25,16 +25,17 @@ UNSUPPORTED = (
 HARMLESS = ("use_rslora", "eva_config", "runtime_config")
 # The other ways to start training change the base weights too.
 PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
+Rank = Annotated[int, Field(gt=0, lt=2**31)]
 
 
 class AdapterConfig(BaseModel):
     model_config = ConfigDict(allow_inf_nan=False)
 
     peft_type: Literal["LORA"]
-    r: PositiveInt = 8
+    r: Rank = 8
     lora_alpha: float = 8
     use_rslora: bool = False
-    rank_pattern: dict[str, PositiveInt] = {}
+    rank_pattern: dict[str, Rank] = {}
     alpha_pattern: dict[str, float] = {}
     target_modules: list[str] | str = []
     exclude_modules: list[str] | str = []
@@ -57,7 +58,7 @@ def _matched(patterns: dict[str, Any], module: str, default: Any) -> Any:
     """As in PEFT, a key is a regular expression for the end of a module's name, and the first one wins."""
     try:
         return next((v for key, v in patterns.items() if re.fullmatch(rf"(.*\.)?({key})", module)), default)
-    except re.error as error:
+    except (re.error, OverflowError) as error:
         raise SetupError(f"a key of `rank_pattern` or `alpha_pattern` is malformed: {error}") from None
 
 
