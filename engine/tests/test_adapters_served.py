@@ -14,7 +14,7 @@ from peft_adapters import KINDS, asks_for, save_adapter
 from rank_processes import answer, nodes, status_of
 from rig import Listener, run_rig
 from service import wait_until
-from tandem.protocol.adapters import Adapter
+from tandem.protocol.adapters import Adapter, Named
 from tandem.protocol.commands import call
 from tandem_operator.kubernetes import adapters, ranks
 from tiny_models import reference_tokens, tiny_model
@@ -102,6 +102,21 @@ def test_a_refused_adapter_leaves_the_old_one_serving(rig, tuned, tmp_path):
         assert load(rig, name, tuned["all"].path).status_code == 400
     assert listed(rig) == ["tiny", "first"]
     assert rig.complete(**body("first"))[0] == text_of(tuned["uneven"].merged)
+
+
+def test_a_request_for_an_adapter_that_no_worker_can_read_fails_without_retries(rig):
+    def tell(since, adapter):
+        names = {"names": {"lost": Named(since, adapter)}}
+        assert not call("127.0.0.1", rig.workers[0].port, "adapters.name", names, 120).error
+        wait_until(lambda: ("lost" in listed(rig)) == bool(adapter))
+
+    tell(1, Adapter("0" * 32, "/nowhere"))  # as a worker that has restarted is told of a deleted folder
+    before = rig.router.metric("recoveries_total", cause="refused")
+    refusal = rig.router.http.post("/v1/completions", json=body("lost"))
+    tell(2, None)
+    assert refusal.status_code == 503 and "cannot read the adapter: '/nowhere'" in refusal.text
+    assert rig.router.metric("recoveries_total", cause="refused") - before <= 3
+    rig.wait_until_idle()
 
 
 def test_the_operator_keeps_a_specs_adapters_and_leaves_others_alone(rig, tuned, monkeypatch):

@@ -12,6 +12,8 @@ from collections.abc import Mapping
 
 from msgspec import Struct
 
+UNREADABLE = "cannot read the adapter: "  # starts the detail of a refusal that waiting will not mend
+
 
 class Adapter(Struct, frozen=True, array_like=True):
     digest: str

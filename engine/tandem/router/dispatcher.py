@@ -15,6 +15,7 @@ from collections.abc import AsyncIterator, Iterator
 from time import monotonic
 
 from tandem.config.router import RouterSettings
+from tandem.protocol.adapters import UNREADABLE
 from tandem.protocol.messages import Abort, Ended, Output, Resume
 from tandem.router import admission, freshness, handover
 from tandem.router.adapters import Catalogue
@@ -252,10 +253,15 @@ class Dispatcher:
         elif ended.reason in ("refused", "full") or leg is stream.prefill:
             stream.refused_by.add(leg.link.name)
             stream.detail = ended.detail
+            if ended.detail.startswith(UNREADABLE):
+                stream.unreadable_for |= {leg.link.name}
             self._recover(leg, "refused")
             if ended.reason == "full" and stream in self._parked and not stream.output:
                 stream.retry_after = admission.retry_after([link.load for link in self.fleet.ready()])
                 self._end(stream, "overloaded", "the service is overloaded: every worker's queue is full")
+            elif stream in self._parked and not stream.output and stream.refused_by <= stream.unreadable_for:
+                # Each retry would read the folder again, while the request took up a place in the queue.
+                self._end(stream, "unavailable", ended.detail)
         else:
             if stream.cached_tokens is None:  # it asked for no token
                 self._count_cached(leg)

@@ -70,6 +70,7 @@ class Stream:
     died_with: object | None = None  # the `group` of the last of them
     acquitted: bool = False  # a worker that seemed to die with it came back
     refused_by: set[str] = field(default_factory=set)
+    unreadable_for: frozenset[str] = frozenset()  # the workers that could not read its adapter
     revision: str = ""  # once it has output and has left a worker: only this one may go on with it
     handed_over_by: Link | None = None  # the draining worker that it left, until its next token
     deadline: float | None = None  # set while it looks for a worker that will take it

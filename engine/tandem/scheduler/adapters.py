@@ -11,7 +11,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Protocol
 
-from tandem.protocol.adapters import Adapter
+from tandem.protocol.adapters import UNREADABLE, Adapter
 from tandem.scheduler.request import NO_SLOT, Request
 
 # Adapters that stay in host memory without a name, for streams that began with one and may yet move here.
@@ -108,7 +108,7 @@ class AdapterSlots:
         if (slot := self._open.get(digest)) is None:
             if request not in self._waiting:
                 self._waiting[request] = self.hold(request.adapter)
-            if not _done(self._waiting[request]):
+            if not _done(self._waiting[request], UNREADABLE):
                 return False
             if not self._idle:
                 if not self._closing:
@@ -150,9 +150,9 @@ class AdapterSlots:
             self.store.drop(digest)
 
 
-def _done(job: "Future[str]") -> bool:
+def _done(job: "Future[str]", failure: str = "") -> bool:
     if not job.done():
         return False
     if error := job.exception():
-        raise AdapterMissing(str(error))
+        raise AdapterMissing(f"{failure}{error}")
     return True
