@@ -298,6 +298,15 @@ def test_a_kind_that_is_unknown_or_misdescribed_is_refused(format, changes, mess
         load(folder)
 
 
+@pytest.mark.parametrize("format", ["gptq", "w4a16"])
+def test_a_config_that_leaves_the_quantisation_out_is_named_as_the_cause(format, pair, tmp_path):
+    edit_config(
+        folder := shutil.copytree(pair("llama", format)[0], tmp_path / "copy"), quantization_config=None
+    )
+    with pytest.raises(SetupError, match=r"has the quantised .*q_proj.*`quantization_config`"):
+        load(folder)
+
+
 def test_matrices_of_one_product_must_have_one_activation_order(pair, tmp_path):
     file = shutil.copytree(pair("llama", "gptq ordered")[0], tmp_path / "copy") / "model.safetensors"
     tensors, name = (

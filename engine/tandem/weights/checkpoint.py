@@ -19,6 +19,7 @@ from tandem.weights.source import read_json
 
 READERS = 8
 PIECE_BYTES = 32 << 20
+PACKED_WEIGHTS = ("qweight", "weight_packed")  # what quantisers store in place of `weight`
 
 Read = Callable[[Mapping[str, Tensor]], Tensor]  # from a checkpoint's tensors to the values of one target
 
@@ -88,6 +89,12 @@ class Renamed(Mapping[str, Tensor]):
 def stored_tensor(stored: Mapping[str, Tensor], name: str, shape: Sequence[int]) -> Tensor:
     """An unquantised tensor that the model's config calls for."""
     if name not in stored:
+        for packed in (name.removesuffix("weight") + end for end in PACKED_WEIGHTS):
+            if packed in stored:
+                raise SetupError(
+                    f"the checkpoint has the quantised {packed}, and its config.json does not say how: "
+                    "give it a `quantization_config` with the `quant_method`"
+                )
         raise SetupError(f"the checkpoint lacks the tensor {name}, which its config.json calls for")
     source = stored[name]
     if source.dim() == len(shape) + 1 > 2 and source.shape[-3] == 2 and source.shape[-2] * 2 == shape[-2]:
