@@ -1,6 +1,7 @@
 """Serves with a set of features, and compares the answer with that of a plain service.
 
-Each feature must also show that it took part.
+That one has neither adapter nor quantisation: peft and compressed-tensors have put them into its weights.
+Each of the other features must show that it took part.
 """
 
 import contextlib
@@ -19,16 +20,18 @@ from draft_models import draft_always
 from fake_runner import prompt_of
 from fake_worker import run_router
 from peft_adapters import save_adapter
+from quantized_models import fp8_at_load, write_pair
 from rank_processes import forks
 from rig import Brake, Rig, Worker, run_braked
 from service import Metrics, free_port, wait_until
-from tiny_models import tiny_model
+from tiny_models import save_tokenizer, tiny_model
 
 FEATURES = [
     *("speculation", "lora", "quantisation", "grammar", "logprobs"),
     *("split", "host tier", "tensor parallelism", "dp attention", "death"),
 ]
-CHANGE_THE_ANSWER = frozenset(["lora", "quantisation", "grammar", "logprobs"])
+IN_WEIGHTS = frozenset(["lora", "quantisation"])
+CHANGE_THE_ANSWER = IN_WEIGHTS | {"grammar", "logprobs"}
 PROMPT, NEW = prompt_of(70, vocab=500), 48
 WORDS = "( w[0-9]+){200}"  # half of the vocabulary, so a drafter that ignores it is often right
 _folder = tempfile.TemporaryDirectory()
@@ -59,18 +62,25 @@ class Ranked(Worker):
 
 
 @cache
-def _adapter():
+def _adapter(model):
+    """Its values are the same for all models of one shape."""
     kind = {"r": 4, "lora_alpha": 8, "target_modules": ["q_proj", "v_proj", "o_proj"]}
-    return save_adapter(tiny_model("mixtral"), Path(_folder.name), **kind).path
+    return save_adapter(model, Path(tempfile.mkdtemp(dir=_folder.name)), **kind)
+
+
+@cache
+def _weights_with(features):
+    model = tiny_model("mixtral")
+    if "quantisation" in features:
+        _, model = write_pair(model, Path(tempfile.mkdtemp(dir=_folder.name)), None, fp8_at_load)
+    if "lora" in features:
+        save_tokenizer(model := _adapter(model).merged)
+    return model
 
 
 @contextlib.contextmanager
-def _serve(features):
-    model, tp, dp = (
-        tiny_model("mixtral"),
-        1 + ("tensor parallelism" in features),
-        1 + ("dp attention" in features),
-    )
+def _serve(model, features):
+    tp, dp = 1 + ("tensor parallelism" in features), 1 + ("dp attention" in features)
     flags = [
         "--kv-tokens=256",
         "--dtype=float32",
@@ -81,7 +91,7 @@ def _serve(features):
     flags += [f"--host-cache-gb={0.01 if 'host tier' in features else 0}", "--max-running=4"]
     flags += ["--speculate=draft", f"--draft-model={model}"] * ("speculation" in features)
     flags += ["--quantization=fp8"] * ("quantisation" in features)
-    flags += [f"--lora=tuned={_adapter()}"] if "lora" in features else []
+    flags += [f"--lora=tuned={_adapter(model).path}"] if "lora" in features else []
     roles = ["prefill", "decode"] if "split" in features else ["mixed"] * (1 + ("death" in features))
     workers = [Ranked(f"w{number}", model, flags) for number in range(len(roles))]
     with run_router(model, workers, "--split=always") as router:
@@ -119,8 +129,8 @@ class Answer(threading.Thread):
 
 @cache
 def _plain_answer(features):
-    with _serve(features) as rig:
-        text, scores = Answer(rig.router, features).whole()
+    with _serve(_weights_with(features & IN_WEIGHTS), features - IN_WEIGHTS) as rig:
+        text, scores = Answer(rig.router, features - IN_WEIGHTS).whole()
     assert len(scores) == NEW * ("logprobs" in features)
     assert bool(re.fullmatch(r"( w\d+)+( w?)?", text)) == ("grammar" in features)
     return text, pytest.approx(scores, abs=2e-4)
@@ -160,7 +170,7 @@ def _answer_across_a_death(rig, features):
 def check(*features):
     assert set(features) <= set(FEATURES)
     expected = _plain_answer(CHANGE_THE_ANSWER.intersection(features))
-    with _serve(features) as rig:
+    with _serve(tiny_model("mixtral"), features) as rig:
         assert Answer(rig.router, features).whole() == expected
         if "speculation" in features:
             assert _accepted_drafts(rig) > 0
