@@ -7,7 +7,7 @@ import sys
 
 import pytest
 import torch
-from transformers import AutoTokenizer
+from transformers import CONFIG_MAPPING, AutoTokenizer
 
 from tandem.api.tokenizer import Tokenizer
 from tandem.bench.accuracy import compare
@@ -48,6 +48,32 @@ def test_other_decoders_equal_transformers(model_type, shape, tmp_path):
     folder = save_model(tmp_path, model_type, **shape)
     errors = compare(runner_of(folder, step_tokens=48, device="cpu"), folder, PROMPTS, [NEW] * 3)
     assert errors.acceptable, str(errors)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "architecture"),
+    [
+        ("llama", "LLaMAForCausalLM"),
+        ("ernie4_5", "Ernie4_5_ForCausalLM"),
+        ("exaone", "ExaoneForCausalLM"),  # Llama's class, with other names in the config and the weights
+        ("gemma", "LlamaForCausalLM"),
+    ],
+)
+def test_the_model_type_decides_as_in_transformers(model_type, architecture, tmp_path):
+    if model_type not in CONFIG_MAPPING:
+        pytest.skip("this release of transformers lacks it")
+    file = save_model(tmp_path, model_type, head_dim=16, hidden_act="silu") / "config.json"
+    published = {"architectures": [architecture], "auto_map": {"AutoModelForCausalLM": "absent.Model"}}
+    file.write_text(json.dumps(json.loads(file.read_text()) | published))
+    errors = compare(runner_of(tmp_path, device="cpu"), tmp_path, PROMPTS[1:2], [NEW])
+    assert errors.acceptable, str(errors)
+
+
+def test_an_unknown_type_under_a_native_name_is_refused_without_advice_to_trust_it(tmp_path):
+    config = {"architectures": ["DeepseekV3ForCausalLM"], "auto_map": {"AutoConfig": "own.OwnConfig"}}
+    (tmp_path / "config.json").write_text(json.dumps(config | {"model_type": "own"}))
+    with pytest.raises(SetupError, match="does not know the model type 'own'"):
+        registry.read_config(tmp_path, trust_remote_code=True)
 
 
 @pytest.mark.parametrize("family", ["gemma2", "gpt_oss", "phi3"])

@@ -65,16 +65,19 @@ def read_config(folder: Path, trust_remote_code: bool = False) -> tuple[Make | P
         return llama4_within, _text_config(_config(folder))
     # Among generating models transformers goes by the type, whichever of them the config names.
     kind = str(raw.get("model_type", "none given"))
-    of_kind = [name for name in ARCHITECTURES if name.lower() == f"{kind.replace('_', '')}forcausallm"]
-    names = raw.get("architectures") or of_kind or [kind]
+    of_kind = [name for name in ARCHITECTURES if _names_type(name, kind)]
+    names = [str(name) for name in raw.get("architectures") or [kind]]
+    by_type = names[0] == kind or _names_type(names[0], kind)
     if names[0] in ARCHITECTURES:
+        names = of_kind or [_class_of_type(kind) or names[0]]
+    elif by_type:
         names = of_kind or names
-    found = (find_pooled(str(name), folder, ARCHITECTURES) or ARCHITECTURES.get(name) for name in names)
+    found = (find_pooled(name, folder, ARCHITECTURES) or ARCHITECTURES.get(name) for name in names)
     make = next(filter(None, found), None)
     if make is None:
         from tandem.models.fallback.maker import find_fallback  # it imports transformers' models: seconds
 
-        if fallback := find_fallback(raw, folder, trust_remote_code):
+        if fallback := find_fallback(names[0], by_type, raw, folder, trust_remote_code):
             return fallback
         raise SetupError(
             f"the architecture {names[0]} is not supported; these are: {', '.join(ARCHITECTURES)}, "
@@ -84,9 +87,27 @@ def read_config(folder: Path, trust_remote_code: bool = False) -> tuple[Make | P
     return make, _config(folder)
 
 
-def _config(folder: Path) -> Any:
-    from transformers import AutoConfig
+def _names_type(architecture: str, kind: str) -> bool:
+    """In any spelling: checkpoints keep the one that they had before transformers took their model in."""
+    wanted = f"{kind.removesuffix('_text')}ForCausalLM"
+    return architecture.replace("_", "").lower() == wanted.replace("_", "").lower()
 
+
+def _class_of_type(kind: str) -> str | None:
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+    return MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(kind)
+
+
+def _config(folder: Path) -> Any:
+    from transformers import CONFIG_MAPPING, AutoConfig
+
+    raw = read_json(folder / "config.json")
+    if "auto_map" in raw and (kind := str(raw.get("model_type"))) not in CONFIG_MAPPING:
+        raise SetupError(
+            f"transformers does not know the model type {kind!r} in {folder / 'config.json'}, and a native "
+            "family never runs a checkpoint's code: if the model is that family's, give it the family's type"
+        )
     try:
         return AutoConfig.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:  # transformers has no one type for a bad config

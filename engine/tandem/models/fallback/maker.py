@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 import transformers
+from transformers import CONFIG_MAPPING
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
@@ -30,15 +31,15 @@ ENTRY_POINTS = "tandem.models"
 class Fallback:
     """Stands where the registry has a family's own code."""
 
-    def __init__(self, kind: Any, config: Any, folder: Path) -> None:
-        self._kind, self._folder = kind, folder
-        with _refusing(kind.__name__):
+    def __init__(self, name: str, kind: Any, config: Any, folder: Path) -> None:
+        self._name, self._kind, self._folder = name, kind, folder
+        with _refusing(name):
             if not isinstance(getattr(config, "max_position_embeddings", None), int):
                 raise Unfit("its config gives no `max_position_embeddings`")
             self._trace = trace(kind, config, context_limit(config))
 
     def __call__(self, config: Any, context: int, parts: Parts) -> Adapted:
-        name, device = self._kind.__name__, parts.device
+        name, device = self._name, parts.device
         with _refusing(name):
             if parts.ranks.sharding.splits_model or parts.ranks.sharding.ep > 1:
                 raise Unfit("that does not split a model: leave `engine.tp`, `engine.pp` and `engine.ep` out")
@@ -61,15 +62,21 @@ class Fallback:
         return model
 
 
-def find_fallback(raw: dict[str, Any], folder: Path, trusted: bool) -> tuple[Fallback, Any] | None:
-    """`raw` is the checkpoint's config.json. Only if `trusted` is code from `folder` run."""
-    known = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(str(raw.get("model_type")))
-    name, remote = str((raw.get("architectures") or [known])[0]), raw.get("auto_map")
+def find_fallback(
+    name: str, by_type: bool, raw: dict[str, Any], folder: Path, trusted: bool
+) -> tuple[Fallback, Any] | None:
+    """`raw` is the checkpoint's config.json. Only if `trusted` is code from `folder` run.
+
+    With `by_type`, the architecture `name` stands for whichever class transformers has for the model type.
+    """
+    model_type, remote = str(raw.get("model_type")), raw.get("auto_map")
+    known = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(model_type)
+    known = known if by_type or name == known else None
     remote = remote.get("AutoModelForCausalLM") if isinstance(remote, dict) else None
     added = entry_points(group=ENTRY_POINTS, name=name)
-    if not (added or name == known or remote):
+    if not (added or known or remote):
         return None
-    if not (added or name == known or trusted):
+    if not (added or known or trusted):
         raise SetupError(
             f"{name} needs the Python code in its checkpoint: read that, and if you trust it "
             "set `engine.trustRemoteCode: true` (--trust-remote-code)"
@@ -78,14 +85,18 @@ def find_fallback(raw: dict[str, Any], folder: Path, trusted: bool) -> tuple[Fal
         kind: Any
         if added:
             kind = added[name].load()
-        elif name == known:
-            kind = getattr(transformers, name)
+        elif known:
+            kind = getattr(transformers, known)
         else:
             kind = get_class_from_dynamic_module(str(remote), str(folder))
         if transformers.PreTrainedModel not in getattr(kind, "__mro__", ()) or not kind.config_class:
             raise Unfit(f"{kind!r} is no PreTrainedModel with a `config_class`")
-        config = kind.config_class.from_pretrained(folder)
-    return Fallback(kind, config, folder), config
+        reader = kind.config_class
+        # A type may borrow another's class, and have its own names for settings and tensors.
+        if known and not added and reader not in (own := CONFIG_MAPPING[model_type]).sub_configs.values():
+            reader = own
+        config = reader.from_pretrained(folder)
+    return Fallback(name, kind, config, folder), config
 
 
 @contextmanager
