@@ -16,9 +16,11 @@ from tandem.api.parsers.message import MessageParser, Syntax
 from tandem.api.parsers.pieces import joined
 from tandem.api.parsers.reasoning import HARMONY
 from tandem.api.schema.base import validate
-from tandem.api.schema.chat import Function
+from tandem.api.schema.chat import ChatRequest, Function
 from tandem.api.schema.generation import Generation
+from tandem.api.template import Template
 from tandem.api.tokenizer import Tokenizer
+from tandem.config.router import RouterSettings
 from test_api_answers import CHAT, HI, answer
 from tiny_models import save_tokenizer
 
@@ -116,6 +118,29 @@ def test_grammars_leave_reasoning_free_and_bind_the_answer_or_the_call(folder):
     assert allowed(None, texts, HARMONY._replace(open=True), regex=r"\d+") == ["12"]
     with pytest.raises(ApiError, match="cannot call a tool"):
         allowed(Calls(functions, required=True), texts, HARMONY._replace(open=True))
+
+
+def test_a_default_among_choices_need_not_be_text(folder):
+    # gpt-oss's template joins such a default to a string, and writes any other as JSON.
+    source = (
+        "<|channel|>{{ messages[0].content }}{% for t in tools or [] %}"
+        "{% for p in ((t.function.parameters or {}).properties or {}).values() if p.default is defined %}"
+        "{{ ' ' + (p.default if p.enum or p.oneOf else p.default | tojson) }}{% endfor %}{% endfor %}"
+    )
+    properties = {
+        "days": {"enum": [1, 7], "default": 7},
+        "unit": {"enum": ["C", None], "default": None},
+        "rain": {"oneOf": [{"type": "boolean"}, {"type": "number"}], "default": False},
+        "city": {"enum": ["Rome"], "default": "Rome"},
+        "hour": {"type": "integer", "default": 12},
+        "any": True,
+    }
+    tools = [{"function": {"name": "weather", "parameters": {"properties": properties}}}]
+    request = validate(ChatRequest, {"messages": HI, "tools": tools})
+    template = Template(Tokenizer(folder), RouterSettings(chat_template=source))
+
+    assert template.render(request.messages, request) == "<|channel|>hi 7 null false Rome 12"
+    assert request.tools[0].function.parameters["properties"]["days"]["default"] == 7
 
 
 def test_a_router_shows_every_earlier_call_and_returns_the_next(folder):

@@ -95,6 +95,8 @@ class Template:
         tools = [tool.model_dump(exclude_none=True) for tool in given.tools or ()]
         if self._fills_tools:  # the template fails on a tool with no description, or no parameters
             tools = [tool | {"function": BARE_TOOL | tool["function"]} for tool in tools]
+        if self._harmony:
+            tools = list(map(harmony.tool_for_template, tools))
         options = {
             "chat_template": self._custom,
             "tools": tools if tools and "tools" in self._words else None,

@@ -6,6 +6,7 @@ A message to one of the request's functions is a call, and ends the answer. Of t
 `analysis` channel or to anybody else are reasoning, and the rest are content.
 """
 
+import json
 import re
 from typing import Any
 
@@ -75,6 +76,22 @@ def _header(scan: Scanner, out: Writer) -> Reading[str]:
 def for_template(chat: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """Its template shows one call a message, names a result after the last call, and reads `thinking`."""
     return [_thinking(message) if message.get("tool_calls") else message for message in one_call_each(chat)]
+
+
+def tool_for_template(tool: dict[str, Any]) -> dict[str, Any]:
+    """It fails on a parameter that has choices and a default, unless that is text."""
+
+    def shown(schema: Any) -> Any:
+        chooses = isinstance(schema, dict) and (schema.get("enum") or schema.get("oneOf"))
+        if not chooses or isinstance(schema.get("default", ""), str):
+            return schema
+        return schema | {"default": json.dumps(schema["default"], ensure_ascii=False)}
+
+    parameters = tool["function"].get("parameters", {})
+    if not isinstance(properties := parameters.get("properties"), dict):
+        return tool
+    parameters = parameters | {"properties": {name: shown(schema) for name, schema in properties.items()}}
+    return tool | {"function": tool["function"] | {"parameters": parameters}}
 
 
 def _thinking(message: dict[str, Any]) -> dict[str, Any]:
