@@ -15,7 +15,7 @@ from tandem.layers.backends.latent import LatentBackend
 from tandem.runner.build import load_runner
 from tandem.worker.engine import Engine
 from test_gpu_engine import random_prompts
-from tiny_models import SHAPES, reference_tokens, save_model, tiny_model
+from tiny_models import RELATIVES, SHAPES, reference_tokens, save_model, tiny_model
 from worker_link import Split, running
 
 PROMPTS, NEW = random_prompts([2, 37, 150]), 5
@@ -44,9 +44,14 @@ def assert_equals_transformers(folder, **settings):
         assert decode.load("fetched_tokens") == len(PROMPTS[2])
 
 
-@pytest.mark.parametrize("family", LATENT | WINDOWED)
+@pytest.mark.parametrize("family", LATENT | WINDOWED | RELATIVES)
 def test_a_family_equals_transformers(family):
     assert_equals_transformers(tiny_model(family))
+
+
+def test_the_first_glm_4_is_native_too(tmp_path, caplog):
+    assert_equals_transformers(save_model(tmp_path, **SHAPES["glm4"] | {"model_type": "glm"}))
+    assert "fallback" not in caplog.text
 
 
 def test_latent_attention_on_tritons_kernels_takes_both_forms(monkeypatch, tmp_path):

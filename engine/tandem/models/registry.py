@@ -25,6 +25,7 @@ _GEMMA = Family(
     before_feed_forward="pre_feedforward_layernorm",
     feed_forward=partial(Mlp, after="post_feedforward_layernorm"),
 )
+_GLM = Family(out_bias=False, windows=False, turns_neighbours=True, feed_forward=partial(Mlp, stacked=True))
 FAMILIES = {
     "Llama": Family(windows=False),
     "Mistral": Family(),
@@ -33,10 +34,8 @@ FAMILIES = {
     "Gemma2": _GEMMA,
     "Gemma3": _GEMMA._replace(qk_norm=True),
     "Phi3": Family(stacked_qkv=True, feed_forward=partial(Mlp, stacked=True)),
-    "Glm4": Family(
-        out_bias=False,
-        windows=False,
-        turns_neighbours=True,
+    "Glm": _GLM,  # GLM-4 before its 0414 release
+    "Glm4": _GLM._replace(
         after_attention="post_self_attn_layernorm",
         feed_forward=partial(Mlp, stacked=True, after="post_mlp_layernorm"),
     ),
