@@ -113,3 +113,36 @@ def test_llama_4_is_served_from_a_checkpoint_with_a_vision_tower(tmp_path):
     whole = {"model_type": "llama4", "architectures": ["Llama4ForConditionalGeneration"]}
     folder = rewritten("llama4_text", tmp_path / "m", tensors, lambda text: whole | {"text_config": text})
     assert_answers_as("llama4_text", folder)
+
+
+@pytest.mark.parametrize("change", [{"swiglu_limit": 1.0}, {"swiglu_alpha": 1.0}])
+def test_gpt_oss_with_another_activation_is_refused(change, tmp_path):
+    folder = rewritten("gpt_oss", tmp_path / "m", lambda stored: stored, lambda config: config | change)
+    with pytest.raises(SetupError, match=f"{next(iter(change))}` of 1.0 is not supported"):
+        runner_of(folder)
+
+
+def test_a_quantised_llama_4_has_each_expert_by_itself(tmp_path):
+    """As Llama-4-Maverick-17B-128E-Instruct-FP8 does."""
+    formats = pytest.importorskip("quantized_models")
+    settings, writer = formats.compressed("float-quantized", type="float", strategy="channel")
+    exact = load_file(tiny_model("llama4_text") / "model.safetensors")
+    stored = {name: x for name, x in exact.items() if ".experts." not in name}
+    for at in {name.rpartition(".")[0] for name in exact.keys() - stored.keys()}:
+        gate, up = exact[f"{at}.gate_up_proj"].chunk(2, dim=2)
+        for kind, stack in (("gate", gate), ("up", up), ("down", exact[f"{at}.down_proj"])):
+            for number, matrix in enumerate(stack):
+                tensors, rounded = writer(matrix.t().contiguous())
+                stored |= {f"{at}.{number}.{kind}_proj{suffix}": x for suffix, x in tensors.items()}
+                matrix.copy_(rounded.t())
+
+    def whole(text):
+        settings["ignore"] = ["re:(?!.*[.]experts[.]).*"]
+        return {"model_type": "llama4", "text_config": text, "quantization_config": settings}
+
+    stored = {f"language_model.{name}": x for name, x in stored.items()}
+    runner = runner_of(rewritten("llama4_text", tmp_path / "quantised", lambda _: stored, whole))
+    reference = rewritten("llama4_text", tmp_path / "exact", lambda _: exact, lambda text: text)
+    errors = compare(runner, reference, PROMPTS[:2], [NEW] * 2)
+    assert errors.acceptable, str(errors)
+    assert runner.residence.parts.mixtures[0].experts.tensors[0].dtype == torch.uint8

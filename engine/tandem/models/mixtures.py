@@ -85,12 +85,17 @@ def llama4(config: Any, at: str, index: int, norm: Norm, parts: Parts) -> FeedFo
             f"Llama 4 with {config.num_experts_per_tok} experts a token is not supported, only 1"
         )
     router = _router(f"{at}.router", config.num_local_experts, norm, Rule(1, False, sigmoid=True), parts)
-    names = Stacked(f"{at}.experts.gate_up_proj", f"{at}.experts.down_proj", "llama4")
+    names: Separate | Stacked = Stacked(f"{at}.experts.gate_up_proj", f"{at}.experts.down_proj", "llama4")
+    if parts.format.name == "compressed-tensors":  # which packs only plain linear modules
+        names = Separate(f"{at}.experts")
     shared = _shared(config, f"{at}.shared_expert", inner, parts)
     return Mixture(parts, index, router, names, inner, activation(config), shared, weighs_input=True)
 
 
 def gpt_oss(config: Any, at: str, index: int, norm: Norm, parts: Parts) -> FeedForward:
+    for name, fixed in (("swiglu_limit", 7.0), ("swiglu_alpha", 1.702)):  # in the kernels
+        if (given := getattr(config, name, fixed)) != fixed:
+            raise SetupError(f"gpt-oss with a `{name}` of {given} is not supported, only {fixed}")
     at, rule = f"{at}.mlp", Rule(config.num_experts_per_tok, renormalise=True)
     router = _router(f"{at}.router", config.num_local_experts, norm, rule, parts, bias=True)
     names = Stacked(f"{at}.experts.gate_up_proj", f"{at}.experts.down_proj", "gpt_oss")
