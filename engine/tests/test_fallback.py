@@ -41,6 +41,8 @@ def test_windows_parallel_blocks_and_scaled_logits_equal_transformers(tmp_path, 
     [
         ("opt", {"ffn_dim": 96, "word_embed_proj_dim": 32}),  # learned positions, and a narrower head
         ("gpt_neox", {}),  # its checkpoint names the head differently
+        # What it calls its decoder is its head.
+        ("modernbert-decoder", {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}),
         ("olmoe", {"num_experts": 12, "num_experts_per_tok": 2, "intermediate_size": 32}),  # stacked at load
     ],
 )

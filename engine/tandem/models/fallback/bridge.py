@@ -80,4 +80,4 @@ def skeleton(
 def trunk_of(model: Any) -> nn.Module:
     """The part from tokens to hidden states."""
     trunk = model.get_decoder()
-    return model.base_model if trunk is model or isinstance(trunk, nn.Linear) else trunk
+    return model.base_model if trunk is model or trunk is model.get_output_embeddings() else trunk
