@@ -32,6 +32,7 @@ from tiny_models import SHAPES, save_model, tiny_model
 
 BYTES = {"num_bits": 8, "strategy": "token", "dynamic": True}
 INT4 = {"num_bits": 4, "strategy": "group", "group_size": 32}
+PLAIN_INT4 = {"group_0": {"targets": ["Linear"], "weights": INT4}}
 FORMATS = {
     "fp8 blocks": formats.fp8_blocks,
     "fp8 tensors": formats.fp8_tensors,
@@ -283,6 +284,8 @@ def test_an_embedder_saved_without_its_trunks_prefix_is_quantised(tmp_path):
         ("awq", {"quant_method": "gptq"}, "calls for torch.int32"),
         ("gptq", {"bits": 3}, "bits is 3"),
         ("gptq", {"checkpoint_format": "gptq_v2"}, "not symmetric"),
+        ("w4a16 uneven", {"config_groups": PLAIN_INT4}, "has zero points"),
+        ("w4a16 ordered", {"config_groups": PLAIN_INT4}, "has an activation order"),
         ("gptq ordered", {"desc_act": False}, "has an activation order"),
         ("w4a16", {"format": "nvfp4-pack-quantized"}, "'nvfp4-pack-quantized' in int4 is not supported"),
         ("w4a16", {"transform_config": {"config_groups": {}}}, "transform_config"),

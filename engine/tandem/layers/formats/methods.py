@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Container
 from typing import Any, Literal
 
-from pydantic import BaseModel, Field, PositiveInt, ValidationError
+from pydantic import AliasChoices, BaseModel, Field, PositiveInt, ValidationError
 
 from tandem.config.errors import SetupError
 from tandem.layers.formats.gguf_blocks import BLOCKS, Gguf
@@ -31,7 +31,9 @@ class GptqConfig(BaseModel):
     desc_act: bool = False
     static_groups: bool = False
     sym: bool = True
-    checkpoint_format: Literal["gptq", "gptq_v2"] = "gptq"
+    checkpoint_format: Literal["gptq", "gptq_v2"] = Field(
+        "gptq", validation_alias=AliasChoices("checkpoint_format", "format")
+    )
 
 
 class AwqConfig(BaseModel):

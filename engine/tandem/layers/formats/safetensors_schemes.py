@@ -77,6 +77,8 @@ class PackQuantized(_Words):
 
     def unsigned(self, stored: Stored, matrix: Share, rows: slice) -> Tensor:
         shape = matrix.shape[0], self.words(matrix.shape[1])
+        if rows.start == matrix.rows[0].start:
+            self._check_config(stored, matrix)
         return fields(tensor_of(stored, f"{matrix.name}.weight_packed", torch.int32, shape)[rows], self.bits)
 
     def scales(self, stored: Stored, matrix: Share, rows: slice) -> Tensor:
@@ -90,6 +92,14 @@ class PackQuantized(_Words):
 
     def group_of_inputs(self, stored: Stored, matrix: Share) -> Tensor:
         return tensor_of(stored, f"{matrix.name}.weight_g_idx", torch.int32, matrix.shape[1:])
+
+    def _check_config(self, stored: Stored, matrix: Share) -> None:
+        zeros, order = (stored.get(f"{matrix.name}.weight_{end}") for end in ("zero_point", "g_idx"))
+        packed = zeros is not None and zeros.dtype == torch.int32 and not self.has_offsets
+        if packed and (self.zeros(stored, matrix)[:, : matrix.shape[0]] != 2 ** (self.bits - 1)).any():
+            raise SetupError(f"{matrix.name} has zero points: check config.json's `symmetric`")
+        if order is not None and not self.ordered and (order.diff() < 0).any():
+            raise SetupError(f"{matrix.name} has an activation order: check config.json's `actorder`")
 
 
 @dataclass(frozen=True)
