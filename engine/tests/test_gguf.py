@@ -99,6 +99,11 @@ def test_a_router_gets_the_tokenizer_and_the_template_without_torch(small):
     assert (ours.end_tokens, ours.auto.chat_template) == (theirs.end_tokens, TEMPLATE)
 
 
+def test_a_file_and_its_checkpoint_may_draft_for_each_other(small):
+    for model, draft in ((small, tiny_model("qwen3")), (tiny_model("qwen3"), small)):
+        assert load(model, speculate="draft", draft_model=str(draft)).capacity.speculation
+
+
 def with_type(data, number):
     name = b"blk.0.attn_q.weight"
     at = data.index(name) + len(name) + 4 + 2 * 8

@@ -81,7 +81,7 @@ def check_draft(target: Target, settings: EngineSettings) -> None:
                 f"the draft model is for a vocabulary of {own.vocab_size} and a width of {own.hidden_size}, "
                 f"and the model has {config.vocab_size} and {config.hidden_size}: choose a head made for it"
             )
-    elif _vocabulary(folder) != _vocabulary(target.folder):
+    elif not _same_vocabulary(folder, target.folder):
         raise SetupError("the draft model has another vocabulary: choose one with the model's tokenizer")
 
 
@@ -101,10 +101,16 @@ def load_draft(
         raise SetupError(f"with the draft model {settings.draft_model}: {error}") from None
 
 
+def _same_vocabulary(one: Path, other: Path) -> bool:
+    """A GGUF file's goes on with its added tokens and its padding."""
+    return all(a == b for a, b in zip(_vocabulary(one), _vocabulary(other), strict=False))
+
+
 def _vocabulary(folder: Path) -> Any:
-    """Without the added tokens, in whose names the sizes of one family differ."""
+    """By id, and without the added tokens, in whose names the sizes of one family differ."""
     try:
-        return json.loads(tokenizer_json(folder))["model"]["vocab"]
+        vocab = json.loads(tokenizer_json(folder))["model"]["vocab"]
+        return sorted(vocab, key=vocab.__getitem__) if isinstance(vocab, dict) else vocab
     except Exception as error:  # transformers has no one type for a missing tokenizer
         raise SetupError(f"cannot read the tokenizer in {folder}: {error!r:.200}") from None
 
