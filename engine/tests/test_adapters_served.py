@@ -5,6 +5,7 @@ import shutil
 import signal
 
 import aiohttp
+import psutil
 import pytest
 from transformers import AutoTokenizer
 
@@ -13,7 +14,7 @@ from option_runs import check, one_thread  # noqa: F401
 from peft_adapters import KINDS, asks_for, save_adapter
 from rank_processes import answer, nodes, status_of
 from rig import Listener, run_rig
-from service import wait_until
+from service import serve, wait_until
 from tandem.protocol.adapters import Adapter, Named
 from tandem.protocol.commands import call
 from tandem_operator.kubernetes import adapters, ranks
@@ -178,3 +179,18 @@ def test_tensor_and_pipeline_ranks_each_take_their_share(tuned):
     for model, some in asks.items():
         for ask in some:
             check(model, ask)
+
+
+def test_a_worker_comes_back_though_the_folder_of_its_flag_has_gone(tuned, tmp_path):
+    folder = shutil.copytree(tuned["all"].path, tmp_path / "gone")
+    with serve(tiny_model(), "--kv-tokens=512", "--dtype=float32", f"--lora=gone={folder}") as service:
+        wait_until(lambda: "Ctrl-C" in service.log())  # the supervisor too has seen it ready
+        shutil.rmtree(folder)
+        [worker] = [p for p in psutil.Process(service.process.pid).children() if "worker" in p.cmdline()]
+        worker.kill()
+        wait_until(lambda: "going on without --lora gone" in service.log())
+        wait_until(service.healthy)
+        answer = service.client.completions.create(
+            model=service.model, prompt=PROMPT, max_tokens=NEW, temperature=0, extra_body={"ignore_eos": True}
+        )
+        assert answer.choices[0].text == text_of(tiny_model())

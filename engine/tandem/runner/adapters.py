@@ -139,7 +139,7 @@ class AdapterStore:
                 self._held.pop(job.digest, None)
         except SetupError as error:
             return AdapterDone(job.digest, str(error))
-        except (OSError, KeyError, MemoryError, RuntimeError) as error:  # the streams must not pay for it
+        except Exception as error:  # the streams must not pay for it
             return AdapterDone(job.digest, f"cannot {job.kind} an adapter: {error!r}")
         return AdapterDone(job.digest)
 

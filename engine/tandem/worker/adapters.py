@@ -22,13 +22,16 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
-def load_at_start(loop: "Loop", paths: dict[str, str]) -> None:
+def load_at_start(loop: "Loop", paths: dict[str, str], restarted: bool) -> None:
     """Raises `SetupError`. A name dates from its files, so what /admin has done since outlasts a restart."""
     for name, path in paths.items():
         slots = _slots(loop)
         reading = slots.store.read(path)
         if error := reading.exception():
-            raise SetupError(f"--lora {name}: {error}")
+            if not restarted:
+                raise SetupError(f"--lora {name}: {error}")
+            log.warning("going on without --lora %s: %s", name, error)
+            continue
         slots.adopt(reading)
         written = max(Path(path, file).stat().st_mtime_ns for file in (CONFIG, WEIGHTS))
         _take(loop, {name: Named(min(written, time.time_ns()), Adapter(reading.result(), path))})

@@ -48,6 +48,7 @@ def parse(argv: list[str]) -> argparse.Namespace:
         help="How pages move between workers. `auto` is rdma where there is a device for it, else tcp. "
         "`ipc` is for workers of one machine that see each other's GPU.",
     )
+    parser.add_argument("--restarted", action="store_true", help="Skip a --lora that cannot be read.")
     add_lora_flag(parser)
     add_node_flags(parser)
     add_flags(parser, EngineSettings, "engine")
@@ -56,7 +57,7 @@ def parse(argv: list[str]) -> argparse.Namespace:
 
 def main(argv: list[str]) -> int:
     args = parse(argv)
-    settings = with_room_for(adapters_from(args), from_flags(EngineSettings, args))
+    settings = with_room_for({} if args.restarted else adapters_from(args), from_flags(EngineSettings, args))
     logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
     logging.getLogger("tandem").setLevel(logging.INFO)
 
@@ -166,7 +167,7 @@ def _make_loop(
     worker.model_metrics = runner.metrics
     if args.lora:
         progress("reading the adapters")
-        load_at_start(loop, adapters_from(args))
+        load_at_start(loop, adapters_from(args), args.restarted)
 
     # Requests form no cycles, so the collector has little to find, and its pauses would stall the device.
     gc.freeze()

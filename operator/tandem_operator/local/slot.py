@@ -48,7 +48,7 @@ class Slot(abc.ABC):
     def start(self) -> None:
         """Start a process, unless the pause after the last one's death still lasts."""
         if time.monotonic() >= self._not_before:
-            self.child = Child(self._command, self._env, self._relay)
+            self.child = Child(self._next_command(), self._env, self._relay)
             self.doing = "starting"
 
     def clear(self) -> None:
@@ -77,6 +77,9 @@ class Slot(abc.ABC):
             if self.doing == "ready":
                 self._ready_since, self.was_ready = time.monotonic(), True
 
+    def _next_command(self) -> Sequence[str]:
+        return self._command
+
     def _relay(self, line: str) -> None:
         # What a process notes while it starts is the progress that we show anyway.
         if self.ready or " INFO tandem." not in line:
@@ -95,6 +98,13 @@ class RouterSlot(Slot):
 
 
 class WorkerSlot(Slot):
+    def _next_command(self) -> Sequence[str]:
+        """An adapter's folder that has gone since must not keep the model down."""
+        if self.was_ready and "--" in self._command:
+            at = self._command.index("--")
+            return [*self._command[:at], "--restarted", *self._command[at:]]
+        return self._command
+
     async def _progress(self) -> str | None:
         try:
             status = msgspec.json.decode(await get(self._address, "/status") or b"", type=Status)

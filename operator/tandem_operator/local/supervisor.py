@@ -13,6 +13,7 @@ import sys
 import time
 from collections.abc import Iterator
 
+from tandem.config.adapters import with_room_for
 from tandem.config.engine import Role
 from tandem.config.flags import to_flags
 from tandem.config.keys import ADMIN_KEY, API_KEY, Keys
@@ -69,7 +70,10 @@ class Supervisor:
         for (name, role), share in zip(self._roles.items(), shares, strict=True):
             host, port = addresses[name]
             flags = [f"--host={host}", f"--port={port}", f"--role={role}", f"--id={name}"]
-            flags += [f"--transport={share.transport}", *to_flags(share.engine)]
+            flags += [
+                f"--transport={share.transport}",
+                *to_flags(with_room_for(self._adapters, share.engine)),
+            ]
             flags += [f"--lora={adapter}={path}" for adapter, path in self._adapters.items()]
             command = [*TANDEM, "worker", *flags, "--", self._spec.model]
             env = hardware.environment(
