@@ -4,12 +4,14 @@
 
 It writes the model in each format with the tests' writers, so it needs the test extra and a model in one
 safetensors file. They round to the nearest value with no calibration, which published checkpoints improve on.
+K-quants are tried only if named. They need llama.cpp's `llama-quantize`, and widths in multiples of 256.
 The default text is from the Python language reference (Python Software Foundation), which Python ships.
 """
 
 import argparse
 import math
 import pydoc_data.topics
+import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
@@ -45,6 +47,15 @@ def gguf(kind: str) -> Write:
     )[0]
 
 
+def k_quant(mixture: str) -> Write:
+    def write(source: Path, root: Path) -> Path:
+        whole, file = formats.write_gguf(source, root, lambda _: "F16", "smollm")[0], root / f"{mixture}.gguf"
+        subprocess.run(["llama-quantize", whole, file, mixture], check=True, capture_output=True)
+        return file
+
+    return write
+
+
 # A writer or engine settings. With each, whether a GPU rounds the inputs too.
 FORMATS: dict[str, tuple[Write | dict[str, Any], bool]] = {
     "fp8-cache": ({"kv_cache_dtype": "fp8"}, False),
@@ -63,6 +74,8 @@ FORMATS: dict[str, tuple[Write | dict[str, Any], bool]] = {
     "q8_0": (gguf("Q8_0"), False),
     "q4_0": (gguf("Q4_0"), False),
 }
+USUAL = list(FORMATS)
+FORMATS |= {name: (k_quant(name), False) for name in ("q6_k", "q5_k_m", "q4_k_m", "q3_k_m", "q2_k")}
 
 
 def perplexity(model: Path, tokens: list[int], rounds: bool = False, **chosen: Any) -> float:
@@ -81,7 +94,7 @@ def perplexity(model: Path, tokens: list[int], rounds: bool = False, **chosen: A
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("model")
-    parser.add_argument("formats", nargs="*", default=list(FORMATS), help=f"Some of: {', '.join(FORMATS)}.")
+    parser.add_argument("formats", nargs="*", default=USUAL, help=f"Some of: {', '.join(FORMATS)}.")
     parser.add_argument("--text", type=Path, help="A file in UTF-8.")
     parser.add_argument("--tokens", type=int, default=2048)
     args = parser.parse_intermixed_args()
