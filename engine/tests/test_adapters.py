@@ -20,6 +20,8 @@ from tandem.config.errors import SetupError
 from tandem.protocol.adapters import Adapter
 from tandem.protocol.options import Options, read_logprobs
 from tandem.router.placement import Candidate, Demand, place
+from tandem.runner import tuning
+from tandem.runner.load import load_model
 from tandem.scheduler.adapters import SPARE_ADAPTERS, AdapterSlots
 from tandem.scheduler.request import NO_SLOT, Request
 from tandem.worker.command import parse
@@ -136,6 +138,15 @@ def test_pages_are_shared_by_content_and_by_nothing_else(tuned, engine, tmp_path
     assert cached(moved) == 0
     edit_config(moved, lora_alpha=9)
     assert cached(moved) == 0
+
+
+def test_products_beside_adapters_are_timed_without_the_norm_and_gate_that_they_leave_out():
+    parts = load_model(str(tiny_model()), EngineSettings(device="cpu", lora_slots=2), lambda _: None).parts
+    gated = next(linear for linear in parts.linears if linear.product.gated)
+    outputs, inputs = gated.product.weight.shape
+    assert tuning._kind(gated) == f"{outputs}x{inputs} torch.float32"
+    assert [launch().shape for [launch] in tuning._chains([gated], 16).values()] == [(16, outputs)]
+    assert tuning._kind(parts.head).endswith("norm")
 
 
 def test_a_worker_with_no_slots_multiplies_as_it_would_without_the_feature():

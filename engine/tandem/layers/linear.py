@@ -22,6 +22,7 @@ class Linear:
         self.scale = 1.0  # of the result
         self.after: Norm | None = None  # of the result, before it is added
         self.summed: Group | None = None  # the ranks that each have some of its inputs
+        self.fuses = True  # its norm and gate, which beside adapters it cannot
         self.tuned: list[tuple[int, Method]] = []  # (most tokens, method), ascending
         self._matmul, self._norm = kernels.matmul, kernels.rms_norm
 
@@ -44,6 +45,11 @@ class Linear:
             self._multiply(x, residual, add=True)
 
     @property
+    def launched(self) -> Any:
+        """What of the product its kernel computes."""
+        return self.product if self.fuses else self.product._replace(norm=None, gated=None)
+
+    @property
     def storage(self) -> str:
         """How its weights are held, as far as that decides which method is fastest."""
         return str(self.product.weight.dtype)
@@ -53,7 +59,7 @@ class Linear:
         return int(self.product.weight.nbytes)
 
     def candidates(self, tokens: int) -> list[Method]:
-        return candidates(self.product, tokens)
+        return candidates(self.launched, tokens)
 
     def random_input(self, tokens: int) -> Tensor:
         weight = self.product.weight
@@ -65,7 +71,7 @@ class Linear:
 
     def multiply_by(self, method: Method, x: Tensor, out: Tensor | None, add: bool) -> Tensor:
         """This rank's product alone, for timing it."""
-        return self._matmul(x, self.product, method, out, add)
+        return self._matmul(x, self.launched, method, out, add)
 
     def _multiply(self, x: Tensor, out: Tensor | None, add: bool = False) -> Tensor:
         tokens = x.shape[0]

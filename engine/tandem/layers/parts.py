@@ -148,7 +148,7 @@ class Parts:
                     f"{share.name}.bias", place, None if share.outputs == share.shape[0] else share.bias
                 )
         self.linears.append(linear := self.format.linear(self, shares, biases, norm, gated))
-        self.shares[linear] = shares
+        self.shares[linear], linear.fuses = shares, not self.adapted
         if split == "inputs" and group.size > 1:
             linear.summed = group
         return linear
@@ -167,6 +167,7 @@ class Parts:
             self.head = self.linear_of(Product(matrix.weight, norm=norm))
         else:
             self.head = self.linear({matrix: vocab_size}, hidden, norm=norm, split="outputs")
+            self.head.fuses = True  # it takes no adapter
         return Logits(self.head, vocab_size, self.ranks.tensor)
 
     def attention(

@@ -56,7 +56,7 @@ def tune(sizes: dict[Linear, list[int]], file: Path) -> Timings:
 
 
 def _kind(linear: Linear) -> str:
-    weight, bias, norm, gated = linear.product
+    weight, bias, norm, gated = linear.launched
     extras = {"bias": bias is not None, "norm": norm is not None, "gate": gated}
     return " ".join([f"{weight.shape[0]}x{weight.shape[1]}", linear.storage, *filter(extras.get, extras)])
 
