@@ -8,7 +8,6 @@ from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, field
-from queue import Empty, SimpleQueue
 from time import monotonic
 from typing import TYPE_CHECKING, cast
 
@@ -34,6 +33,7 @@ from tandem.worker.commands import COMMANDS
 from tandem.worker.engine import Engine, StepRunner
 from tandem.worker.fetches import Fetches
 from tandem.worker.holdings import Store, Watchers
+from tandem.worker.inbox import Inbox
 from tandem.worker.metrics import counter
 from tandem.worker.phases import Phases
 from tandem.worker.restores import Restores
@@ -83,8 +83,8 @@ class Loop:
         settings: EngineSettings | None = None,
     ) -> None:
         """`links` are the routers that are connected; other threads add and remove them."""
-        self._inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
-        self.post = self._inbox.put  # safe from any thread, and from a signal handler
+        self._inbox = Inbox()
+        self.post = self._inbox.post
         self.runner, self.settings = cast("Runner", runner), settings or EngineSettings()
         self.engine = Engine(runner)
         self.scheduler = scheduler = self.engine.scheduler
@@ -121,8 +121,7 @@ class Loop:
         engine, inbox, commands = self.engine, self._inbox, self.commands
         expire_at = 0.0
         while True:
-            for _ in range(inbox.qsize()):
-                inbox.get()()
+            inbox.run()
             self.leases.flush()  # before the launch, which on a CPU takes a whole step
             self._turned_at = now = monotonic()
             if now > expire_at:
@@ -139,8 +138,7 @@ class Loop:
             if worked:
                 continue
             watching = engine.in_flight or (self.scheduler.has_tasks_to_watch and not self.paused)
-            with suppress(Empty):
-                inbox.get(timeout=POLL_SECONDS if watching or self._router_behind else EXPIRY_SECONDS)()
+            inbox.wait(POLL_SECONDS if watching or self._router_behind else EXPIRY_SECONDS)
 
     @property
     def stuck(self) -> bool:
