@@ -73,8 +73,7 @@ def main(argv: list[str]) -> int:
     settings, keys = from_flags(RouterSettings, args), keys_from(args)
     if args.wait_for_all and args.discover:
         raise SetupError("--wait-for-all needs a list of workers: give --worker in place of --discover")
-    # While it serves, uvicorn takes the signal, finishes the open streams, and then passes it on to this.
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    signal.signal(signal.SIGTERM, lambda *_: os._exit(0))  # an exception could land where it is ignored
     logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
     logging.getLogger("tandem").setLevel(logging.INFO)
     hide_torch()
@@ -108,5 +107,7 @@ def main(argv: list[str]) -> int:
 
     with contextlib.closing(app):
         listener = listen(args.host, args.port)
+        # While it serves, uvicorn takes the signal, finishes the open streams, and then passes it on to this.
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
         serve(app, listener, beside())
     return 0
