@@ -4,7 +4,7 @@ import asyncio
 import json
 import threading
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import aiohttp
@@ -112,15 +112,27 @@ def drive(server, monkeypatch):
     """Runs a Scaler. A pod's address is taken as the start of a path on `server`."""
     monkeypatch.setattr(ranks, "url_of", lambda pod: server.url + pod["status"]["podIP"].rstrip("/"))
     monkeypatch.setattr(scaler, "INTERVAL_SECONDS", 0.02)
-    stop = threading.Event()
+    stop, threads = threading.Event(), []
+
+    def is_active():
+        if stop.is_set():
+            raise asyncio.CancelledError
+        return True
+
+    def run(driver):
+        with suppress(asyncio.CancelledError):
+            driver.run(is_active)
 
     def drive(cache, prometheus):
         driver = scaler.Scaler(cache, IMAGES, Keys(b"root"), prometheus, lambda key: None)
-        threading.Thread(target=driver.run, args=(lambda: not stop.is_set(),), daemon=True).start()
+        threads.append(threading.Thread(target=run, args=(driver,), daemon=True))
+        threads[-1].start()
         return driver
 
     yield drive
     stop.set()
+    for thread in threads:  # or its last round would ask the next test's server
+        thread.join(60)
 
 
 @pytest.mark.parametrize(
