@@ -48,7 +48,7 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("--tokens", type=int, default=128)
     parser.add_argument("--runs", type=int, default=3)
-    parser.add_argument("--always", action="store_true", help="Draft in every step, whatever it costs.")
+    parser.add_argument("--always", action="store_true", help="Draft the most in every step, whatever it costs.")
     add_flags(parser, EngineSettings, "engine")
     args = parser.parse_args()
     given, tokenizer = from_flags(EngineSettings, args), Tokenizer(model_folder(args.model, False)).auto
@@ -61,7 +61,8 @@ def main() -> None:
         settings = given.model_copy(update={"speculate": method, "draft_model": draft_model})
         runner = load_runner(args.model, settings, lambda _: None)
         if args.always and (costs := runner.capacity.speculation):
-            free = replace(costs, tokens=(1,), seconds=(1.0,), draft_seconds=0.0)
+            # Cheaper than free, or a stream whose drafts all miss would still get shorter ones.
+            free = replace(costs, tokens=(1,), seconds=(1.0,), draft_seconds=-1e-6)
             runner.capacity = replace(runner.capacity, speculation=free)
         for task, text in TASKS.items():
             chat, engine = [{"role": "user", "content": text}], Engine(runner)
