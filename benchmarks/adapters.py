@@ -47,6 +47,7 @@ def main() -> None:
     args = parser.parse_args()
     config = json.loads((args.model / "config.json").read_text())
     torch.manual_seed(0)
+    torch.set_num_threads(1)  # on matrices this small, more threads only spin
     for name in (f"lora{number}" for number in range(args.count)):
         write_adapter(config, args.rank, args.folder / name)
         print(f"--lora={name}={args.folder / name}")
