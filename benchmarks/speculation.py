@@ -48,7 +48,7 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("--tokens", type=int, default=128)
     parser.add_argument("--runs", type=int, default=3)
-    parser.add_argument("--always", action="store_true", help="Draft the most in every step, whatever it costs.")
+    parser.add_argument("--always", action="store_true", help="Draft the most in every step, at any cost.")
     add_flags(parser, EngineSettings, "engine")
     args = parser.parse_args()
     given, tokenizer = from_flags(EngineSettings, args), Tokenizer(model_folder(args.model, False)).auto
