@@ -103,6 +103,7 @@ def test_status_says_when_nothing_answers(service):
 
 
 def test_dead_processes_come_back_on_their_ports(service):
+    wait_until(lambda: "Ctrl-C" in service.log())  # the supervisor too has seen them ready
     before = {worker["id"]: psutil.Process(worker["pid"]) for worker in service.workers()}
     (router,) = (process for process in family(service) if "router" in process.cmdline())
     command = before["decode-0"].cmdline()
@@ -113,7 +114,7 @@ def test_dead_processes_come_back_on_their_ports(service):
     after = {worker["id"]: psutil.Process(worker["pid"]) for worker in service.workers()}
     assert after["prefill-0"] == before["prefill-0"]
     assert after["decode-0"] != before["decode-0"]
-    assert [word for word in after["decode-0"].cmdline() if word != "--restarted"] == command
+    assert after["decode-0"].cmdline() == [*command[:-2], "--restarted", *command[-2:]]
     assert "[decode-0] was ended by signal 9 (Killed); restarting it" in service.log()
     service.client.completions.create(model=NAME, prompt=[9] * 40, max_tokens=2)
     wait_until(lambda: any(w["fetched_tokens"] for w in service.workers() if w["id"] == "decode-0"))
