@@ -134,7 +134,8 @@ def test_a_bad_update_changes_nothing(trainer, old, new, tmp_path):
     good, before = load_file(new / "model.safetensors"), trainer.tell("weights")
     short = trained(tmp_path / "short", old)
     save_file({name: tensor for name, tensor in good.items() if name != DOWN}, short / "model.safetensors")
-    torch.save(good, tmp_path / "pickled")
+    (pickled := tmp_path / "pickled").mkdir()
+    torch.save(good, pickled / "pytorch_model.bin")
     for source, cause in [
         (save(good | {DOWN: good[DOWN][1:]}), "calls for unquantised"),
         (save(good | {DOWN: good[DOWN].int()}), "calls for unquantised"),
@@ -143,7 +144,8 @@ def test_a_bad_update_changes_nothing(trainer, old, new, tmp_path):
             "no tensor model.layers.2",
         ),
         (save(good)[:-9], "not a whole safetensors file"),
-        ((tmp_path / "pickled").read_bytes(), "not a whole safetensors file"),
+        ((pickled / "pytorch_model.bin").read_bytes(), "not a whole safetensors file"),
+        (pickled, "no update reads"),
         (save({}), "none of the model's weights"),
         (short, f"lacks the tensor {DOWN}"),
         (tmp_path, "no .safetensors file"),

@@ -17,7 +17,7 @@ from torch import Tensor
 from tandem.config.adapters import WEIGHTS, read_adapter_config
 from tandem.config.errors import SetupError
 from tandem.layers.share import Share
-from tandem.weights.checkpoint import stored_tensors
+from tandem.weights.checkpoint import safe_tensors
 
 KEY = re.compile(r"base_model\.model\.(.+)\.lora_([AB])\.weight")
 FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
@@ -70,7 +70,7 @@ def _snapshot(file: Path) -> dict[str, Tensor]:
     with open(os.memfd_create("adapter"), "wb") as copy:
         path = shutil.copyfile(file, Path(f"/proc/self/fd/{copy.fileno()}"))
         try:
-            return stored_tensors([path])
+            return safe_tensors(path)
         except SetupError:
             raise SetupError(f"{file} is not a whole safetensors file: copy or save it again") from None
 

@@ -1,4 +1,4 @@
-"""Reading safetensors into tensors that a model has set aside, in parallel and with no copy of the whole."""
+"""Reading a checkpoint into tensors that a model has set aside, in parallel and with no copy of the whole."""
 
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -15,7 +15,8 @@ from tandem.config.errors import SetupError
 from tandem.weights.gguf.folder import LINK
 from tandem.weights.gguf.tensors import gguf_tensors
 from tandem.weights.names import usual_name
-from tandem.weights.source import read_json
+from tandem.weights.pickled import pickled_tensors
+from tandem.weights.source import PICKLES, SAFETENSORS, read_json
 
 READERS = 8
 PIECE_BYTES = 32 << 20
@@ -27,18 +28,30 @@ Read = Callable[[Mapping[str, Tensor]], Tensor]  # from a checkpoint's tensors t
 def weight_files(folder: Path) -> list[Path]:
     if (folder / LINK).exists():
         return [folder / LINK]
-    index = folder / "model.safetensors.index.json"
+    found = _usual_files(folder) or sorted(folder.glob("*.safetensors"))
+    pickled = bool(found) and is_pickled(found[0])
+    index = folder / f"{'pytorch_model.bin' if pickled else 'model.safetensors'}.index.json"
     if index.is_file():
         files = [folder / name for name in sorted(set(read_json(index).get("weight_map", {}).values()))]
     else:
-        files = sorted(folder.glob("model*.safetensors")) or sorted(folder.glob("*.safetensors"))
+        files = found
     if not files:
-        raise SetupError(f"{folder} holds no .safetensors file: Tandem reads those, and GGUF files")
+        raise SetupError(
+            f"{folder} holds no .safetensors file or pytorch_model.bin: Tandem reads those, and GGUF files"
+        )
     if missing := [file.name for file in files if not file.is_file()]:
         raise SetupError(
             f"{folder} lacks {', '.join(missing)}, which its index lists: copy or fetch it again"
         )
     return files
+
+
+def _usual_files(folder: Path) -> list[Path]:
+    return sorted(folder.glob(SAFETENSORS)) or sorted(folder.glob(PICKLES))
+
+
+def is_pickled(file: Path) -> bool:
+    return file.suffix == ".bin"
 
 
 def stored_tensors(files: list[Path]) -> dict[str, Tensor]:
@@ -47,18 +60,23 @@ def stored_tensors(files: list[Path]) -> dict[str, Tensor]:
     for file in files:
         if file.name == LINK:
             tensors |= gguf_tensors(file)
-            continue
-        try:
-            with safe_open(file, "pt") as stored:
-                tensors |= {name: stored.get_tensor(name) for name in stored.keys()}  # noqa: SIM118
-        except (SafetensorError, OSError) as error:
-            raise SetupError(f"cannot read {file} ({error}): copy or fetch it again") from None
+        else:
+            tensors |= pickled_tensors(file) if is_pickled(file) else safe_tensors(file)
     return tensors
+
+
+def safe_tensors(file: Path) -> dict[str, Tensor]:
+    """Whatever its name says, it is read as safetensors."""
+    try:
+        with safe_open(file, "pt") as stored:
+            return {name: stored.get_tensor(name) for name in stored.keys()}  # noqa: SIM118
+    except (SafetensorError, OSError) as error:
+        raise SetupError(f"cannot read {file} ({error}): copy or fetch it again") from None
 
 
 def has_own_head(folder: Path) -> bool:
     """Whether it stores an output matrix that differs from the embedding, as merges of tied models may."""
-    stored = stored_tensors(sorted(folder.glob("model*.safetensors")))
+    stored = stored_tensors(_usual_files(folder))
     stored = {usual_name(name): tensor for name, tensor in stored.items()}
     head, embedding = stored.get("lm_head.weight"), stored.get("model.embed_tokens.weight")
     return head is not None and embedding is not None and not head.equal(embedding)

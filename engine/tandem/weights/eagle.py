@@ -1,17 +1,13 @@
 """An EAGLE head's config and tensors, as its authors, SpecForge and speculators publish them."""
 
-import pickle
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from tandem.config.errors import SetupError
 from tandem.weights.checkpoint import stored_tensors, weight_files
 from tandem.weights.source import model_folder, read_json
-
-PICKLED = "pytorch_model.bin"
 
 
 def read_eagle_config(folder: Path, target_layers: int) -> Any:
@@ -42,23 +38,4 @@ def read_eagle_config(folder: Path, target_layers: int) -> Any:
 
 
 def eagle_tensors(name: str) -> dict[str, Tensor]:
-    folder = model_folder(name, weights=True)
-    if not any(folder.glob("*.safetensors")):
-        folder = model_folder(name, weights=True, also=[PICKLED])
-        if (folder / PICKLED).is_file():
-            return _unpickled(folder / PICKLED)
-    return stored_tensors(weight_files(folder))
-
-
-def _unpickled(file: Path) -> dict[str, Tensor]:
-    """With `weights_only`, torch builds tensors and plain containers, and calls nothing else."""
-    try:
-        tensors = torch.load(file, "cpu", weights_only=True)
-    except pickle.UnpicklingError:
-        tensors = None
-    except Exception as error:
-        cause = str(error).strip().partition("\n")[0]
-        raise SetupError(f"cannot read {file} ({cause}): copy or fetch it again") from None
-    if not (isinstance(tensors, dict) and all(isinstance(tensor, Tensor) for tensor in tensors.values())):
-        raise SetupError(f"{file} holds something other than tensors, which Tandem does not unpickle")
-    return {str(name): tensor.detach() for name, tensor in tensors.items()}
+    return stored_tensors(weight_files(model_folder(name, weights=True)))

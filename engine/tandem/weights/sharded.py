@@ -16,7 +16,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from tandem.config.errors import SetupError
-from tandem.weights.checkpoint import stored_tensors
+from tandem.weights.checkpoint import safe_tensors
 from tandem.weights.source import TEXT_FILES, read_json
 
 MANIFEST = "tandem-checkpoint.json"
@@ -83,7 +83,8 @@ def read_sharded(folder: Path) -> Sharded | None:
         manifest = msgspec.convert(raw, Manifest)
     except msgspec.ValidationError as error:
         raise SetupError(f"cannot read {file}: {error}") from None
-    return Sharded(manifest, stored_tensors([folder / shard for shard in manifest.shards]))
+    shards = [safe_tensors(folder / shard) for shard in manifest.shards]
+    return Sharded(manifest, {name: buffer for shard in shards for name, buffer in shard.items()})
 
 
 def save_sharded(targets: Mapping[str, Tensor], digest: str, source: Path, folder: Path) -> None:

@@ -2,19 +2,18 @@
 
 import glob
 import json
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from tandem.config.errors import SetupError
 
 TEXT_FILES = ["*.json", "*.jinja", "*.model", "*.tiktoken", "*.py", "merges.txt", "vocab.txt"]
-WEIGHT_FILES = ["model*.safetensors"]
+SAFETENSORS, PICKLES = "model*.safetensors", "pytorch_model*.bin"
 # Copies for other runtimes, which some repositories keep in subfolders.
 OTHER_FILES = ["onnx/*", "original/*", "openvino/*", "coreml/*", "runs/*"]
 
 
-def model_folder(model: str, weights: bool, also: Sequence[str] = ()) -> Path:
+def model_folder(model: str, weights: bool) -> Path:
     """The folder that holds `model`, fetched from the hub if need be. Without `weights`, it may lack them."""
     folder = Path(model).expanduser()
     if not folder.is_dir():
@@ -24,7 +23,9 @@ def model_folder(model: str, weights: bool, also: Sequence[str] = ()) -> Path:
             raise SetupError(f"model {model!r} is a file: name the folder that holds it and its config.json")
         if model.startswith(("/", ".", "~")):
             raise SetupError(f"model folder {model!r} does not exist")
-        folder = _download(model, [*TEXT_FILES, *WEIGHT_FILES, *also] if weights else TEXT_FILES)
+        folder = _download(model, [*TEXT_FILES, SAFETENSORS] if weights else TEXT_FILES)
+        if weights and not any(folder.glob(SAFETENSORS)):  # many repositories have the same weights in both
+            folder = _download(model, [*TEXT_FILES, PICKLES])
     if not (folder / "config.json").is_file():
         raise SetupError(
             f"model {model!r} has no config.json: Tandem reads checkpoints in transformers' format, "

@@ -1,0 +1,28 @@
+"""Tensors that `torch.save` wrote. With `weights_only`, torch builds them and calls nothing else."""
+
+import pickle
+import zipfile
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from tandem.config.errors import SetupError
+
+
+def pickled_tensors(file: Path) -> dict[str, Tensor]:
+    """Mapped, unless the file has the format from before torch 1.6, which can only be read whole."""
+    try:
+        tensors = torch.load(file, "cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
+    except pickle.UnpicklingError:
+        tensors = None
+    except Exception as error:  # torch has no one type for a broken file
+        cause = str(error).strip().partition("\n")[0] or type(error).__name__
+        raise SetupError(f"cannot read {file} ({cause}): copy or fetch it again") from None
+    if not (isinstance(tensors, dict) and all(map(_is_plain, tensors.values()))):
+        raise SetupError(f"{file} holds something other than tensors, which Tandem does not unpickle")
+    return {str(name): tensor.detach().contiguous() for name, tensor in tensors.items()}
+
+
+def _is_plain(value: object) -> bool:
+    return isinstance(value, Tensor) and value.is_cpu and value.layout == torch.strided
