@@ -11,7 +11,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from queue import SimpleQueue
+from queue import Queue, SimpleQueue
 from time import monotonic
 from typing import Any
 
@@ -54,7 +54,7 @@ class Mooncake:
         self.lanes, slot_bytes = GPU_SLOTS if pages.is_cuda else CPU_SLOTS
         self.slot_pages = max(1, slot_bytes // self.page_bytes)
         self.segment = ""  # this engine's address
-        self.outgoing: SimpleQueue[Slot] = SimpleQueue()
+        self.outgoing: Queue[Slot] = Queue()  # before Python 3.13, a `SimpleQueue` can miss a timeout
         self._incoming: SimpleQueue[Slot] = SimpleQueue()
         self._abandoned: list[Slot] = []
         self._pages = pages
