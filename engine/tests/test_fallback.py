@@ -7,7 +7,7 @@ import sys
 
 import pytest
 import torch
-from transformers import CONFIG_MAPPING, AutoTokenizer
+from transformers import CONFIG_MAPPING
 
 from tandem.api.tokenizer import Tokenizer
 from tandem.bench.accuracy import compare
@@ -87,10 +87,7 @@ def test_caps_sinks_and_stretched_rope_carry_over(family, monkeypatch):
 
 
 def test_real_gpt2_equals_transformers():
-    folder = model_folder("openai-community/gpt2", weights=True)
-    prompt = AutoTokenizer.from_pretrained(folder).encode("The capital of France is")
-    errors = compare(runner_of(folder, step_tokens=4), folder, [prompt], [3])
-    assert errors.acceptable, str(errors)
+    assert_equals_transformers(model_folder("openai-community/gpt2", weights=True))
 
 
 @pytest.mark.gpu

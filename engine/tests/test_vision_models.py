@@ -270,12 +270,22 @@ def test_clip_embeds_texts_and_pictures_in_one_batch_as_transformers_does(device
 
 
 def test_the_real_smolvlm_sees_what_transformers_sees():
+    pytest.importorskip("openai")  # which these helpers import
+    from worker_link import Split, running
+
     case = Case(model_folder(SMOLVLM, weights=True), max_model_len=256)
     circle, question = Image.new("RGB", (400, 300), "white"), "What color is the circle?"
     ImageDraw.Draw(circle).ellipse((100, 50, 300, 250), "red")
-    [ask] = run(Engine(case.runners(step_tokens=48)), [case.ask(circle, question, detail="low", new=4)])
+    engine = Engine(case.runners(step_tokens=48))
+    [ask], [again] = (run(engine, [case.ask(circle, question, detail="low", new=4)]) for _ in range(2))
     assert "red" in case.tokenizer.decode(ask.output, True).lower()
     case.check(ask, circle, do_image_splitting=False)
+    assert_same([again], [ask])
+    assert (ask.cached, again.cached) == (0, (len(ask.prompt) - 1) // 16 * 16)
+    with running(case.runners()) as prefill, running(case.runners()) as decode:
+        assert Split(prefill, decode, ask.prompt, 4, media=ask.media).result() == ask.output
+        assert decode.load("fetched_tokens") == len(ask.prompt)
+        assert decode.metric("encoded_tokens_total") == 0
 
     # Its thirteen tiles would take a minute on a CPU, so of those only the prompt is compared.
     whole, ours = transformers.AutoProcessor.from_pretrained(case.folder), case.ask(question, circle, "Well?")
