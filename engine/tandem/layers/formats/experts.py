@@ -26,10 +26,12 @@ class PackedExperts:
         up = empty_packed(parts, [expert[:2] for expert in experts], True, shares.slots)
         down = empty_packed(parts, [expert[2:] for expert in experts], False, shares.slots)
         stack = shares.stored if isinstance(shares.stored, Stack) else None
+        scheme = experts[0][0].scheme
+        up_source, down_source = _sources_of_scales(stack, scheme) if stack else ("", "")
         for slot, expert in enumerate(experts):
-            view = partial(_of_stack, stack, stack.experts[slot], expert[0].scheme.at_load) if stack else None
-            want_packed(parts, up.expert(slot), expert[:2], f".{slot}", view)
-            want_packed(parts, down.expert(slot), expert[2:], f".{slot}", view)
+            view = partial(_of_stack, stack, stack.experts[slot], scheme.at_load) if stack else None
+            want_packed(parts, up.expert(slot), expert[:2], f".{slot}", view, up_source)
+            want_packed(parts, down.expert(slot), expert[2:], f".{slot}", view, down_source)
         biases = stack_biases(parts, stack, shares.slots) if stack else (None, None)
         self.up, self.down = PackedGrouped(up, biases[0], shares.activation), PackedGrouped(down, biases[1])
         self.tensors = [tensor for tensor in (*up[2:6], *down[2:6], *biases) if tensor is not None]
@@ -58,6 +60,11 @@ def stacked_matrices(stack: Stack, scheme: Scheme) -> list[Matrix]:
     shares = [Share(f"{stack.up}.{half}", up_shape, (stack.columns,), hidden) for half in ("gate", "up")]
     shares.append(Share(stack.down, (stack.hidden, stack.inner), (hidden,), stack.columns))
     return [Matrix(scheme, share) for share in shares]
+
+
+def _sources_of_scales(stack: Stack, scheme: Scheme) -> tuple[str, str]:
+    name = stack.key if scheme.at_load else scheme.source_of_scales
+    return name(stack.up), name(stack.down)
 
 
 def _of_stack(stack: Stack, expert: int, exact: bool, stored: Stored) -> Stored:

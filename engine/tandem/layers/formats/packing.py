@@ -2,6 +2,7 @@
 
 Nothing is rounded again. Where matrices differ, or a rank's share cuts a block or a group, the finer layout
 is taken and scales are repeated. A reader works on a few rows at a time, and keeps only their bytes.
+Scales and offsets are refused, while they are still on the host, unless they are finite as they will be held.
 """
 
 import math
@@ -15,6 +16,7 @@ from torch import Tensor
 from tandem.config.errors import SetupError
 from tandem.layers.formats.scheme import Scheme, Stored
 from tandem.layers.share import ShardingError, Share, places
+from tandem.weights.checkpoint import Read
 from tandem_kernels.launch import cdiv, has_fp8
 from tandem_kernels.quantized.packed import SPAN, Code, Coding, Packed, decode, pack
 
@@ -104,8 +106,12 @@ def want_packed(
     matrices: Sequence[Matrix],
     key: str = "",
     view: Callable[[Stored], Stored] | None = None,
+    source: str = "",
 ) -> None:
-    """Have one matrix filled. `view` gives the tensors that schemes read, and `key` sets targets apart."""
+    """Have one matrix filled. `key` sets targets apart.
+
+    `view` gives the tensors that schemes read, and `source` names the one that it takes the scales from.
+    """
 
     def want(name: str, target: Tensor, read: Callable[[Stored], Tensor]) -> None:
         parts.want(f"{name}.packed{key}", target, (lambda stored: read(view(stored))) if view else read)
@@ -119,7 +125,10 @@ def want_packed(
         blocks = [sum(cdiv(len(rows), SPAN) for rows in share.rows) for share in shares]
         parted = grid.split(blocks) if coding.height > 1 else places(grid, shares, weight.paired)
         for matrix, place in zip(matrices, parted, strict=True):
-            want(f"{matrix.share.name}.{what}", place, partial(_grid, matrix, coding, what == "offsets"))
+            name = matrix.share.name
+            read = partial(_grid, matrix, coding, what == "offsets")
+            tensor = source or matrix.scheme.source_of_scales(name)
+            want(f"{name}.{what}", place, partial(_read_finite, read, grid.dtype, what, tensor))
     if weight.order is not None:
         want(f"{shares[0].name}.order", weight.order, partial(_order, matrices))
 
@@ -128,6 +137,7 @@ def dequantized(matrix: Matrix, dtype: torch.dtype, stored: Stored) -> Tensor:
     """The share's weights: [outputs, columns]."""
     scheme, share = matrix
     columns = slice(share.columns.start, share.columns.stop)
+    source = scheme.source_of_scales(share.name)
     groups = torch.arange(share.shape[1]) // (scheme.group or share.shape[1])
     if scheme.ordered:
         groups = groups[scheme.order(stored, share).argsort()]
@@ -137,9 +147,30 @@ def dequantized(matrix: Matrix, dtype: torch.dtype, stored: Stored) -> Tensor:
         weights *= scheme.scales(stored, share, rows)[:, groups[columns]]
         if scheme.has_offsets:
             weights += scheme.offsets(stored, share, rows)[:, groups[columns]]
-        return weights
+        return _finite(weights, dtype, "weights", source)
 
     return _collect(share, read, len(share.columns), dtype)
+
+
+def _finite(values: Tensor, dtype: torch.dtype, what: str, source: str) -> Tensor:
+    """`values`, if they are finite in `dtype`. Their two ends tell, since a NaN anywhere shows in both."""
+    ends = torch.stack(values.aminmax()) if values.numel() else values
+    if not ends.isfinite().all():
+        raise SetupError(
+            f"the checkpoint's {source} gives {what} that are NaN or infinite: "
+            "fetch it again, or quantise the model again"
+        )
+    if not ends.to(dtype).isfinite().all():
+        wider = "bfloat16" if dtype == torch.float16 else "float32"
+        raise SetupError(
+            f"the checkpoint's {source} gives {what} of up to {ends.abs().max():.3g}, "
+            f"which overflow {dtype}: fetch it again, or set `engine.dtype: {wider}` (--dtype {wider})"
+        )
+    return values
+
+
+def _read_finite(read: Read, dtype: torch.dtype, what: str, source: str, stored: Stored) -> Tensor:
+    return _finite(read(stored), dtype, what, source)
 
 
 def _slices(share: Share) -> Iterator[slice]:

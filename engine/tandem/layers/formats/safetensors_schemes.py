@@ -18,6 +18,9 @@ class Bytes(Scheme):
 
     scale_name: str = "weight_scale"  # `weight_scale_inv` multiplies too, whatever its name says
 
+    def source_of_scales(self, matrix: str) -> str:
+        return f"{matrix}.{self.scale_name}"
+
     def codes(self, stored: Stored, matrix: Share, rows: slice) -> Tensor:
         weight = tensor_of(stored, f"{matrix.name}.weight", BYTE_TYPES[self.code], matrix.shape)
         return weight[rows].view(torch.uint8)
@@ -75,6 +78,9 @@ class _Words(Scheme):
 class PackQuantized(_Words):
     """compressed-tensors' `pack-quantized`."""
 
+    def source_of_scales(self, matrix: str) -> str:
+        return f"{matrix}.weight_scale"
+
     def unsigned(self, stored: Stored, matrix: Share, rows: slice) -> Tensor:
         shape = matrix.shape[0], self.words(matrix.shape[1])
         if rows.start == matrix.rows[0].start:
@@ -105,6 +111,9 @@ class PackQuantized(_Words):
 @dataclass(frozen=True)
 class _Transposed(_Words):
     """GPTQ and AWQ store inputs first."""
+
+    def source_of_scales(self, matrix: str) -> str:
+        return f"{matrix}.scales"
 
     def scales(self, stored: Stored, matrix: Share, rows: slice) -> Tensor:
         shape = self.groups(matrix), matrix.shape[0]
@@ -164,7 +173,10 @@ def _in_turn(numbers: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Mxfp4(Scheme):
-    """As gpt-oss has it: blocks of 32 in e2m1, each with a power of two."""
+    """As gpt-oss has it: blocks of 32 in e2m1, each with a power of two. Its NaN, 255, reads as infinite."""
+
+    def source_of_scales(self, matrix: str) -> str:
+        return f"{matrix}_scales"
 
     def codes(self, stored: Stored, matrix: Share, rows: slice) -> Tensor:
         shape = matrix.shape[0], self.groups(matrix), 16

@@ -30,6 +30,10 @@ class Scheme:
     rounds: bool = False  # it was made for inputs that are rounded to the same 8 bits
     at_load: ClassVar[bool] = False  # the checkpoint has the exact weights
 
+    def source_of_scales(self, matrix: str) -> str:
+        """The tensor that holds a matrix's scales, or that they are worked out from."""
+        return f"{matrix}.weight"
+
     def codes(self, stored: Stored, matrix: Share, rows: slice) -> Tensor:
         """[rows, all inputs], a code in each byte."""
         raise NotImplementedError
