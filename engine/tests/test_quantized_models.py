@@ -283,7 +283,7 @@ def test_an_embedder_saved_without_its_trunks_prefix_is_quantised(tmp_path):
         ("awq", {"group_size": 24}, "groups of 24"),
         ("awq", {"quant_method": "gptq"}, "calls for torch.int32"),
         ("gptq", {"bits": 3}, "bits is 3"),
-        ("gptq", {"checkpoint_format": "gptq_v2"}, "not symmetric"),
+        ("gptq", {"checkpoint_format": "gptq_v2"}, "has zero points.*`checkpoint_format`"),
         ("w4a16 uneven", {"config_groups": PLAIN_INT4}, "has zero points"),
         ("w4a16 ordered", {"config_groups": PLAIN_INT4}, "has an activation order"),
         ("gptq ordered", {"desc_act": False}, "has an activation order"),

@@ -1,6 +1,7 @@
 """The ways in which quantised safetensors checkpoints store a matrix."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -51,12 +52,21 @@ def _by_rows(
 class _Words(Scheme):
     """Whole numbers from 0 up, packed in words of 32 bits."""
 
+    scale_name: ClassVar[str]
+    zero_name: ClassVar[str]
+    order_name: ClassVar[str]
+    zero_keys: ClassVar[str]  # of config.json, for messages
+    order_key: ClassVar[str]
+
     @property
     def bits(self) -> int:
         return 4 if self.code == "int4" else 8
 
     def words(self, count: int) -> int:
         return cdiv(count * self.bits, 32)
+
+    def source_of_scales(self, matrix: str) -> str:
+        return f"{matrix}.{self.scale_name}"
 
     def unsigned(self, stored: Stored, matrix: Share, rows: slice) -> Tensor:
         raise NotImplementedError
@@ -67,61 +77,60 @@ class _Words(Scheme):
 
     def codes(self, stored: Stored, matrix: Share, rows: slice) -> Tensor:
         numbers = self.unsigned(stored, matrix, rows)[:, : matrix.shape[1]]
+        if rows.start == matrix.rows[0].start:
+            self._check_config(stored, matrix)
         return numbers if self.bits == 4 else numbers ^ 128
 
     def offsets(self, stored: Stored, matrix: Share, rows: slice) -> Tensor:
         zeros = self.zeros(stored, matrix)[:, rows].t().float()
         return (2 ** (self.bits - 1) - zeros) * self.scales(stored, matrix, rows)
 
+    def group_of_inputs(self, stored: Stored, matrix: Share) -> Tensor:
+        return tensor_of(stored, f"{matrix.name}.{self.order_name}", torch.int32, matrix.shape[1:])
+
+    def _check_config(self, stored: Stored, matrix: Share) -> None:
+        """We hold only what the config calls for, so any other zeros and order must change nothing."""
+        zeros, order = (stored.get(f"{matrix.name}.{end}") for end in (self.zero_name, self.order_name))
+        unheld = zeros is not None and zeros.dtype == torch.int32 and not self.has_offsets
+        if unheld and (self.zeros(stored, matrix)[:, : matrix.shape[0]] != 2 ** (self.bits - 1)).any():
+            raise SetupError(f"{matrix.name} has zero points: check config.json's {self.zero_keys}")
+        if order is not None and self.group and not self.ordered and (order.diff() < 0).any():
+            raise SetupError(f"{matrix.name} has an activation order: check config.json's {self.order_key}")
+
 
 @dataclass(frozen=True)
 class PackQuantized(_Words):
     """compressed-tensors' `pack-quantized`."""
 
-    def source_of_scales(self, matrix: str) -> str:
-        return f"{matrix}.weight_scale"
+    scale_name, zero_name, order_name = "weight_scale", "weight_zero_point", "weight_g_idx"
+    zero_keys, order_key = "`symmetric`", "`actorder`"
 
     def unsigned(self, stored: Stored, matrix: Share, rows: slice) -> Tensor:
         shape = matrix.shape[0], self.words(matrix.shape[1])
-        if rows.start == matrix.rows[0].start:
-            self._check_config(stored, matrix)
         return fields(tensor_of(stored, f"{matrix.name}.weight_packed", torch.int32, shape)[rows], self.bits)
 
     def scales(self, stored: Stored, matrix: Share, rows: slice) -> Tensor:
-        return _by_rows(self, stored, matrix, rows, "weight_scale", None)
+        return _by_rows(self, stored, matrix, rows, self.scale_name, None)
 
     def zeros(self, stored: Stored, matrix: Share) -> Tensor:
         shape = self.words(matrix.shape[0]), self.groups(matrix)
-        return fields(
-            tensor_of(stored, f"{matrix.name}.weight_zero_point", torch.int32, shape).t(), self.bits
-        )
-
-    def group_of_inputs(self, stored: Stored, matrix: Share) -> Tensor:
-        return tensor_of(stored, f"{matrix.name}.weight_g_idx", torch.int32, matrix.shape[1:])
-
-    def _check_config(self, stored: Stored, matrix: Share) -> None:
-        zeros, order = (stored.get(f"{matrix.name}.weight_{end}") for end in ("zero_point", "g_idx"))
-        packed = zeros is not None and zeros.dtype == torch.int32 and not self.has_offsets
-        if packed and (self.zeros(stored, matrix)[:, : matrix.shape[0]] != 2 ** (self.bits - 1)).any():
-            raise SetupError(f"{matrix.name} has zero points: check config.json's `symmetric`")
-        if order is not None and not self.ordered and (order.diff() < 0).any():
-            raise SetupError(f"{matrix.name} has an activation order: check config.json's `actorder`")
+        return fields(tensor_of(stored, f"{matrix.name}.{self.zero_name}", torch.int32, shape).t(), self.bits)
 
 
 @dataclass(frozen=True)
 class _Transposed(_Words):
     """GPTQ and AWQ store inputs first."""
 
-    def source_of_scales(self, matrix: str) -> str:
-        return f"{matrix}.scales"
+    scale_name, zero_name, order_name = "scales", "qzeros", "g_idx"
+    zero_keys, order_key = "`sym` and `checkpoint_format`", "`desc_act`"
 
     def scales(self, stored: Stored, matrix: Share, rows: slice) -> Tensor:
         shape = self.groups(matrix), matrix.shape[0]
-        return tensor_of(stored, f"{matrix.name}.scales", None, shape)[:, rows].t().float()
+        return tensor_of(stored, self.source_of_scales(matrix.name), None, shape)[:, rows].t().float()
 
     def zeros(self, stored: Stored, matrix: Share) -> Tensor:
         shape = self.groups(matrix), self.words(matrix.shape[0])
-        return fields(tensor_of(stored, f"{matrix.name}.qzeros", torch.int32, shape), self.bits)
+        return fields(tensor_of(stored, f"{matrix.name}.{self.zero_name}", torch.int32, shape), self.bits)
 
 
 @dataclass(frozen=True)
@@ -131,26 +140,10 @@ class Gptq(_Transposed):
     def unsigned(self, stored: Stored, matrix: Share, rows: slice) -> Tensor:
         shape = self.words(matrix.shape[1]), matrix.shape[0]
         words = tensor_of(stored, f"{matrix.name}.qweight", torch.int32, shape)
-        if rows.start == matrix.rows[0].start:
-            self._check_config(stored, matrix)
         return fields(words[:, rows].t(), self.bits)
 
     def zeros(self, stored: Stored, matrix: Share) -> Tensor:
         return (super().zeros(stored, matrix) + self.zero_shortfall) & (2**self.bits - 1)
-
-    def group_of_inputs(self, stored: Stored, matrix: Share) -> Tensor:
-        return tensor_of(stored, f"{matrix.name}.g_idx", torch.int32, matrix.shape[1:])
-
-    def _check_config(self, stored: Stored, matrix: Share) -> None:
-        """The tensors are there whatever the config says, and we hold only those that it calls for."""
-        middle = 2 ** (self.bits - 1)
-        if not self.has_offsets and (self.zeros(stored, matrix)[:, : matrix.shape[0]] != middle).any():
-            raise SetupError(
-                f"{matrix.name} is not symmetric: check config.json's `sym` and `checkpoint_format`"
-            )
-        unordered = self.group and not self.ordered and f"{matrix.name}.g_idx" in stored
-        if unordered and (self.group_of_inputs(stored, matrix).diff() < 0).any():
-            raise SetupError(f"{matrix.name} has an activation order: set `desc_act` in its config.json")
 
 
 @dataclass(frozen=True)
