@@ -3,16 +3,19 @@
 import copy
 import json
 import tempfile
+from collections import Counter
 from collections.abc import Callable
 from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
+import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from torch import nn
 from transformers.models.llama import modeling_llama as llama
 
+from tandem.runner.launched import Launched
 from tandem.scheduler import speculating
 from tiny_models import SHAPES, VOCAB, reference_model, reference_tokens, save_model, tiny_model
 
@@ -34,6 +37,18 @@ def always_draft(chances, tokens, room, costs):
 def draft_always():
     """For a worker's own process."""
     speculating.choose_drafts, speculating.leaves_pay = always_draft, lambda *_: True
+
+
+@pytest.fixture(autouse=True)
+def a_step_ahead(monkeypatch):
+    """A CPU's step ends at its launch. Here the next is planned first, from upper bounds, as on a GPU."""
+    polls, done = Counter(), Launched.done
+
+    def done_later(launched):
+        polls[launched] += 1
+        return polls[launched] > 2 and done(launched)
+
+    monkeypatch.setattr(Launched, "done", done_later)
 
 
 def _seeded(module):

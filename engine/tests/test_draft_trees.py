@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import draft_models
-from draft_models import method
+from draft_models import a_step_ahead, method  # noqa: F401
 from fake_runner import prompt_of
 from option_runs import DEVICES, Ask, Runners, check, one_thread, run  # noqa: F401
 from rank_processes import answer, nodes
@@ -42,8 +42,8 @@ class LeafMeddler(Meddler):
             for whole in (whole for whole in self._texts if whole[:known] == text):
                 for at, token in enumerate(whole[known : known + step.depth]):
                     wrong = self._random.random() >= self._chance
-                    tokens[known + at] = (token + wrong) % VOCAB
-                    if wrong:
+                    tokens[known + at] = (token + 1) % VOCAB if wrong else token
+                    if wrong and step.leaves:
                         leaf = at * step.leaves + self._random.randrange(step.leaves)
                         tokens[known + step.depth + leaf] = token
 
