@@ -13,7 +13,10 @@ from tandem.models.draft_heads import DraftHead
 
 
 class FittedModel:
-    """The sizes of one family may pad their vocabularies differently."""
+    """The sizes of one family may pad their vocabularies differently.
+
+    So it scores only the tokens that both models have, and reads any other as the last of those.
+    """
 
     def __init__(self, model: Model, vocab_size: int) -> None:
         self._model, self.width, self.hidden = model, model.width, model.hidden

@@ -1,7 +1,6 @@
 """From the settings to a draft model on the device. It is whole on the rank that samples, and on no other."""
 
 import copy
-import json
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -26,11 +25,12 @@ from tandem.models.vision.seeing import Seeing
 from tandem.runner import memory
 from tandem.runner.page_layout import check_cache_type
 from tandem.runner.residence import Stored, fill_parts, open_checkpoint
+from tandem.runner.speculation.vocabulary import check_vocabulary
 from tandem.weights.checkpoint import untie_own_head
 from tandem.weights.eagle import eagle_tensors, read_eagle_config
 from tandem.weights.identity import weights_digest
 from tandem.weights.sharded import MANIFEST
-from tandem.weights.source import model_folder, read_json, tokenizer_json
+from tandem.weights.source import model_folder, read_json
 from tandem_kernels.norm import Norm
 
 IGNORED = ("d2t", "t2d", "embed_tokens.weight", "inv_freq")  # ends of names that a head may leave unread
@@ -81,8 +81,8 @@ def check_draft(target: Target, settings: EngineSettings) -> None:
                 f"the draft model is for a vocabulary of {own.vocab_size} and a width of {own.hidden_size}, "
                 f"and the model has {config.vocab_size} and {config.hidden_size}: choose a head made for it"
             )
-    elif not _same_vocabulary(folder, target.folder):
-        raise SetupError("the draft model has another vocabulary: choose one with the model's tokenizer")
+    else:
+        check_vocabulary(folder, target.folder)
 
 
 def load_draft(
@@ -99,20 +99,6 @@ def load_draft(
         return _load_small_model(target, settings.draft_model, context, settings)
     except SetupError as error:
         raise SetupError(f"with the draft model {settings.draft_model}: {error}") from None
-
-
-def _same_vocabulary(one: Path, other: Path) -> bool:
-    """A GGUF file's goes on with its added tokens and its padding."""
-    return all(a == b for a, b in zip(_vocabulary(one), _vocabulary(other), strict=False))
-
-
-def _vocabulary(folder: Path) -> Any:
-    """By id, and without the added tokens, in whose names the sizes of one family differ."""
-    try:
-        vocab = json.loads(tokenizer_json(folder))["model"]["vocab"]
-        return sorted(vocab, key=vocab.__getitem__) if isinstance(vocab, dict) else vocab
-    except Exception as error:  # transformers has no one type for a missing tokenizer
-        raise SetupError(f"cannot read the tokenizer in {folder}: {error!r:.200}") from None
 
 
 def _alone(target: Target, device: torch.device, format: Format | None = None) -> Parts:
