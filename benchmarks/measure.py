@@ -4,7 +4,8 @@
     measure.py /dev/shm/qwen3-8b single chat chat:sampled --runs 3 -- --prefill 1 --decode 1 --split always
 
 A workload may be followed by a variant, and that by its own number of runs, as in chat:json:1.
-Flags after `--` go to `tandem serve`.
+Flags after `--` go to `tandem serve`. `counted` shows what the workers did in all of a workload's runs,
+such as whether drafts were tried and missed.
 """
 
 import argparse
@@ -14,11 +15,13 @@ import subprocess
 import sys
 import time
 import urllib.request
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
 YARDSTICK = Path(__file__).with_name("yardstick.py")
 START_SECONDS = 400
+COUNTERS = ("steps", "preemptions", "draft_tokens", "accepted_draft_tokens", "adapter_copies")
 
 
 def get(url: str) -> bytes:
@@ -36,10 +39,22 @@ def seconds_to_healthy(server: "subprocess.Popen[bytes]", url: str, launched: fl
     raise SystemExit("the server did not become healthy")
 
 
+def counters(url: str) -> Counter[str]:
+    """Summed over the workers, for those of `COUNTERS` that they have."""
+    names, found = {f"tandem_worker_{name}_total": name for name in COUNTERS}, Counter[str]()
+    for worker in json.loads(get(f"{url}/admin/workers")):
+        for line in get(f"http://{worker['address']}/metrics").decode().splitlines():
+            metric, _, value = line.partition(" ")
+            if metric in names:
+                found[names[metric]] += round(float(value))
+    return found
+
+
 def median_run(url: str, workload: str, runs: int) -> dict[str, Any]:
     name, variant, own_runs = [*workload.split(":"), "", ""][:3]
     runs = int(own_runs or runs)
     command = [sys.executable, str(YARDSTICK), "run", url, name, "--variant", variant or "greedy"]
+    before = counters(url)
     results = [
         json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout) for _ in range(runs)
     ]
@@ -47,7 +62,8 @@ def median_run(url: str, workload: str, runs: int) -> dict[str, Any]:
         name, "output_tok_s"
     )
     median: dict[str, Any] = sorted(results, key=lambda result: result[figure])[runs // 2]
-    return median | {"runs": [result[figure] for result in results]}
+    counted = {name: count - before[name] for name, count in counters(url).items()}
+    return median | {"runs": [result[figure] for result in results], "counted": counted}
 
 
 def main() -> None:
@@ -58,7 +74,7 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("workloads", nargs="*")
     parser.add_argument("--runs", type=int, default=3)
-    args = parser.parse_args(ours)
+    args = parser.parse_intermixed_args(ours)
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         port = free.getsockname()[1]
