@@ -3,6 +3,7 @@
 import random
 from array import array
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -129,3 +130,27 @@ def test_the_length_follows_acceptance_and_load(chances, tokens, room, length, s
 
 def test_under_load_only_streams_that_accept_get_drafts():
     assert sorted(choose_drafts([0.05, 0.9] * 32, 64, 448, DENSE)[1]) == list(range(1, 64, 2))
+
+
+@settings(max_examples=300)
+@given(
+    st.lists(st.floats(0, 1).map(lambda chance: chance**4), min_size=1, max_size=6),
+    st.integers(0, 300),
+    st.integers(1, 30),
+    st.lists(st.floats(0, 1), min_size=4, max_size=4),
+    st.floats(0, 0.05),
+)
+def test_no_other_choice_promises_more_tokens_a_second(chances, others, room, rises, draft_seconds):
+    """Times may rise unevenly, as they do where a matrix tile ends."""
+    seconds = tuple(np.cumsum([1, *rises]).tolist())
+    costs, tokens = Speculation(4, 512, (1, 4, 16, 64, 512), seconds, draft_seconds), len(chances) + others
+
+    def speed(length, some):
+        gained = sum(chance**depth for chance in some for depth in range(1, length + 1))
+        taken = np.interp(tokens + length * len(some), costs.tokens, seconds) + length * draft_seconds
+        return (tokens + gained) / taken
+
+    length, chosen = choose_drafts(chances, tokens, room, costs)
+    ranked = sorted(chances, reverse=True)
+    best = max(speed(n, ranked[:count]) for n in range(5) for count in range(7) if n * count <= room)
+    assert speed(length, [chances[at] for at in chosen]) == pytest.approx(best, rel=1e-9)

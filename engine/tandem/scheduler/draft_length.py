@@ -4,6 +4,8 @@ It takes the choice that promises the most tokens a second, from each stream's a
 times that the worker measured when it started. Often that is no draft at all.
 """
 
+from functools import lru_cache
+
 import numpy as np
 
 from tandem.protocol.status import Speculation
@@ -14,6 +16,8 @@ FIRST_RESCUE = 0.4  # that a leaf is, where the chain misses
 
 def choose_drafts(chances: list[float], tokens: int, room: int, costs: Speculation) -> tuple[int, list[int]]:
     """The length, and indices into `chances`, for a step of `tokens` tokens that has `room` for more."""
+    if max(chances) < _least_chance(tokens, min(room, len(chances) * costs.most), costs):
+        return 0, []  # as below, but at little cost to a worker whose drafts keep missing
     each, lengths = np.array(chances), np.arange(1, costs.most + 1)
     best_first = np.argsort(-each, kind="stable")
     # [streams, length]: for so many of the best streams, with drafts that long
@@ -25,6 +29,14 @@ def choose_drafts(chances: list[float], tokens: int, room: int, costs: Speculati
         return 0, []
     last, longest = divmod(int(speeds.argmax()), costs.most)
     return longest + 1, best_first[: last + 1].tolist()
+
+
+@lru_cache(1024)
+def _least_chance(tokens: int, room: int, costs: Speculation) -> float:
+    """With less, no number of drafts pays, since none is likelier to be accepted than a stream's first."""
+    drafts = np.arange(room + 1)
+    seconds = np.interp(tokens + drafts, costs.tokens, costs.seconds)
+    return tokens * float((((seconds[1:] + costs.draft_seconds) / seconds[0] - 1) / drafts[1:]).min())
 
 
 def learned(chance: float, accepted: int, length: int, rate: float) -> float:

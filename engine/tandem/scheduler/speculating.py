@@ -20,7 +20,9 @@ class SpeculatingScheduler(Scheduler):
     def __init__(self, capacity: Capacity) -> None:
         super().__init__(capacity)
         assert capacity.speculation
-        self._costs, self._context = capacity.speculation, capacity.max_model_len
+        self._costs = costs = capacity.speculation
+        # A draft may run past `max_len`, but not past the row.
+        self._draft_until = capacity.max_model_len - costs.most * (1 + costs.leaves)
         self._usual_chance = FIRST_CHANCE  # for a new stream
         self._rescue = FIRST_RESCUE
         self._steps_to_probe = 0
@@ -52,13 +54,17 @@ class SpeculatingScheduler(Scheduler):
     def _add_drafts(self, step: Step, batch: Batch) -> None:
         streams, tokens = batch.sampling, sum(step.counts)
         room = min(self._step_tokens - tokens, self._costs.draws - len(step.rows))
-        able = [entry for entry in range(batch.decodes) if self._takes_drafts(streams[entry])]
-        if room <= 0 or not able:
+        if room <= 0:
             return
-        length, chosen = choose_drafts([self._chance(streams[i]) for i in able], tokens, room, self._costs)
+        able, chances = self._candidates(streams[: batch.decodes])
+        if not able:
+            return
+        length, chosen = choose_drafts(chances, tokens, room, self._costs)
         self._steps_to_probe -= 1
         if not length and self._steps_to_probe < 0:
             length, chosen = 1, list(range(min(room, len(able))))
+        if not length:
+            return
         entries = [able[index] for index in chosen]
         leaves = self._leaves([streams[entry] for entry in entries], length, tokens, room)
         length *= 1 + leaves
@@ -83,12 +89,15 @@ class SpeculatingScheduler(Scheduler):
             return 0
         return leaves * leaves_pay(list(map(self._chance, streams)), depth, tokens, self._rescue, self._costs)
 
-    def _takes_drafts(self, request: Request) -> bool:
-        """A draft may run past `max_len`, but not past the row."""
-        most = self._costs.most * (1 + self._costs.leaves)
-        if request.computed >= min(request.max_len - 1, self._context - most):
-            return False
-        return not request.task or request.task.takes_drafts
+    def _candidates(self, streams: list[Request]) -> tuple[list[int], list[float]]:
+        """The entries that can take drafts, and their chances. Inlined, as every step pays for it."""
+        able, chances, until, usual = [], [], self._draft_until, self._usual_chance
+        for entry, request in enumerate(streams):
+            at, task = request.computed, request.task
+            if at < until and at < request.max_len - 1 and (not task or task.takes_drafts):
+                able.append(entry)
+                chances.append(usual if request.acceptance is None else request.acceptance)
+        return able, chances
 
     def _chance(self, request: Request) -> float:
         return self._usual_chance if request.acceptance is None else request.acceptance
