@@ -4,12 +4,16 @@
 
 It tries `ngram`, and `draft` or the method in --speculate if a draft model is given. The editing task has the
 model rewrite a function of Python's standard library. The writing task repeats nothing.
+
+Where a text differs from the plain one, a second line says how far apart a plain run has the two tokens at
+the first difference. A near tie means rounding, and a wide gap means a bug.
 """
 
 import argparse
 import gc
 import inspect
 import textwrap
+from array import array
 from statistics import median
 from time import perf_counter
 
@@ -18,7 +22,10 @@ from msgspec.structs import replace
 from tandem.api.tokenizer import Tokenizer
 from tandem.config.engine import EngineSettings
 from tandem.config.flags import add_flags, from_flags
+from tandem.protocol.messages import Submit
+from tandem.protocol.options import MAX_TOP_LOGPROBS, Logprobs, Options, read_logprobs
 from tandem.runner.build import load_runner
+from tandem.scheduler.request import Client
 from tandem.scheduler.speculating import SpeculatingScheduler
 from tandem.weights.source import model_folder
 from tandem.worker.engine import Engine
@@ -43,6 +50,34 @@ def time_task(engine: Engine, prompt: list[int], tokens: int, runs: int) -> tupl
     return median(times), text
 
 
+def score_task(engine: Engine, prompt: list[int], tokens: int) -> tuple[list[int], list[Logprobs]]:
+    """The text once more, with the likeliest tokens of each position. Its steps are those that were timed."""
+    client, options = Client(), Options(logprobs=MAX_TOP_LOGPROBS)
+    submit = Submit(0, array("i", prompt).tobytes(), len(prompt), tokens, options=options)
+    engine.scheduler.add(engine.accept(submit, client))
+    while client.requests or engine.in_flight:
+        if not engine.turn():
+            engine.finish()
+    return client.tokens, [read_logprobs(row) for result in client.results for row in result.rows]
+
+
+def first_difference(plain: list[int], other: list[int], scored: list[int], scores: list[Logprobs]) -> str:
+    """Of two texts that differ. `scored` and `scores` are `score_task`'s, without drafts."""
+    at = next(at for at, (ours, theirs) in enumerate(zip(plain, other, strict=True)) if ours != theirs)
+    line = f"first differs at token {at + 1} of {len(plain)}, id {other[at]} for {plain[at]}"
+    if scored[: at + 1] != plain[: at + 1]:
+        return f"{line}; two plain runs differ by then too"
+    best, top = scores[at].logprob, dict(scores[at].top)
+    if (own := top.get(other[at])) is None:
+        line += f"; in a plain run it is not among the best {len(top)}"
+        line += f", so its logprob is at least {best - min(top.values()):.4f} lower"
+    else:
+        rank = 1 + sum(logprob > own for logprob in top.values())
+        line += f"; in a plain run it has rank {rank}, and its logprob is {best - own:.4f} lower"
+    usual = median(score.top[0][1] - score.top[1][1] for score in scores)
+    return f"{line}; the median gap between the best two is {usual:.4f}"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("model")
@@ -57,6 +92,7 @@ def main() -> None:
         methods.append((given.speculate or "draft", given.draft_model))  # type: ignore[arg-type]
 
     plain: dict[str, tuple[float, list[int]]] = {}
+    scores: dict[str, tuple[list[int], list[Logprobs]]] = {}
     for method, draft_model in methods:
         settings = given.model_copy(update={"speculate": method, "draft_model": draft_model})
         runner = load_runner(args.model, settings, lambda _: None)
@@ -77,6 +113,10 @@ def main() -> None:
                 line += f", {counts.accepted_tokens} of {counts.draft_tokens}"
                 line += f" drafts accepted, {'the same' if output == plain_output else 'another'} text"
             print(line, flush=True)
+            if not method:  # now, since two runners may not fit on the device
+                scores[task] = score_task(engine, prompt, args.tokens)
+            elif output != plain_output:
+                print(f"  {first_difference(plain_output, output, *scores[task])}", flush=True)
         del runner, engine
         gc.collect()
 
