@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from fake_runner import VOCAB, FakeRunner, expected, keys, prompt_of
 from tandem.protocol.messages import Submit
 from tandem.protocol.status import Speculation
-from tandem.scheduler.draft_length import choose_drafts
+from tandem.scheduler.draft_length import choose_drafts, probe_is_due
 from tandem.scheduler.request import Client
 from tandem.worker.engine import Engine
 
@@ -154,3 +154,14 @@ def test_no_other_choice_promises_more_tokens_a_second(chances, others, room, ri
     ranked = sorted(chances, reverse=True)
     best = max(speed(n, ranked[:count]) for n in range(5) for count in range(7) if n * count <= room)
     assert speed(length, [chances[at] for at in chosen]) == pytest.approx(best, rel=1e-9)
+
+
+@pytest.mark.parametrize(
+    ("streams", "draft_seconds", "steps"),
+    [(1, 0.01, 32), (1, 0.2, 82), (256, 0.01, 128)],
+    ids=["cheap", "a dear drafter", "full load"],
+)
+def test_the_dearer_a_probe_the_longer_the_wait_for_it(streams, draft_seconds, steps):
+    costs = replace(DENSE, draft_seconds=draft_seconds)
+    due = [probe_is_due(quiet, streams, streams, costs) for quiet in range(200)]
+    assert due == [False] * steps + [True] * (200 - steps)

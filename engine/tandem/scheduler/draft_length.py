@@ -12,6 +12,8 @@ from tandem.protocol.status import Speculation
 
 FIRST_CHANCE = 0.7  # that a draft is accepted, before any has been tried
 FIRST_RESCUE = 0.4  # that a leaf is, where the chain misses
+PROBE_STEPS = 32, 128  # the fewest and the most between two probes
+PROBE_SHARE = 0.0025  # of the time, within those limits
 
 
 def choose_drafts(chances: list[float], tokens: int, room: int, costs: Speculation) -> tuple[int, list[int]]:
@@ -37,6 +39,14 @@ def _least_chance(tokens: int, room: int, costs: Speculation) -> float:
     drafts = np.arange(room + 1)
     seconds = np.interp(tokens + drafts, costs.tokens, costs.seconds)
     return tokens * float((((seconds[1:] + costs.draft_seconds) / seconds[0] - 1) / drafts[1:]).min())
+
+
+def probe_is_due(quiet_steps: int, streams: int, tokens: int, costs: Speculation) -> bool:
+    """After steps without drafts, streams try one, or their acceptance could never rise."""
+    if not PROBE_STEPS[0] <= quiet_steps < PROBE_STEPS[1]:
+        return quiet_steps >= PROBE_STEPS[1]
+    plain, probing = np.interp([tokens, tokens + streams], costs.tokens, costs.seconds)
+    return bool(probing + costs.draft_seconds - plain <= quiet_steps * plain * PROBE_SHARE)
 
 
 def learned(chance: float, accepted: int, length: int, rate: float) -> float:

@@ -7,12 +7,19 @@ that the host knows, so none holds a rejected draft.
 
 from tandem.protocol.status import Capacity
 from tandem.scheduler.batch import Batch
-from tandem.scheduler.draft_length import FIRST_CHANCE, FIRST_RESCUE, choose_drafts, learned, leaves_pay
+from tandem.scheduler.draft_length import (
+    FIRST_CHANCE,
+    FIRST_RESCUE,
+    PROBE_STEPS,
+    choose_drafts,
+    learned,
+    leaves_pay,
+    probe_is_due,
+)
 from tandem.scheduler.request import Request
 from tandem.scheduler.scheduler import Scheduler
 from tandem.scheduler.step import Step
 
-PROBE_STEPS = 32  # after so many without drafts, streams try one, or their acceptance could never rise
 STREAM_RATE, WORKER_RATE = 0.2, 0.02  # of learning
 
 
@@ -25,7 +32,7 @@ class SpeculatingScheduler(Scheduler):
         self._draft_until = capacity.max_model_len - costs.most * (1 + costs.leaves)
         self._usual_chance = FIRST_CHANCE  # for a new stream
         self._rescue = FIRST_RESCUE
-        self._steps_to_probe = 0
+        self._quiet_steps = PROBE_STEPS[1]  # since the last drafts
         self.draft_tokens = self.accepted_tokens = 0
 
     def schedule(self) -> Step | None:
@@ -60,9 +67,9 @@ class SpeculatingScheduler(Scheduler):
         if not able:
             return
         length, chosen = choose_drafts(chances, tokens, room, self._costs)
-        self._steps_to_probe -= 1
-        if not length and self._steps_to_probe < 0:
+        if not length and probe_is_due(self._quiet_steps, min(room, len(able)), tokens, self._costs):
             length, chosen = 1, list(range(min(room, len(able))))
+        self._quiet_steps += 1
         if not length:
             return
         entries = [able[index] for index in chosen]
@@ -78,7 +85,7 @@ class SpeculatingScheduler(Scheduler):
         if step.drafted:
             step.draft = batch.draft = length
             step.leaves = batch.leaves = leaves
-            batch.drafted, self._steps_to_probe = step.drafted, PROBE_STEPS
+            batch.drafted, self._quiet_steps = step.drafted, 0
 
     def _leaves(self, streams: list[Request], depth: int, tokens: int, room: int) -> int:
         """A step's drafts have one shape, and the stages of a request with options follow only chains."""
@@ -123,4 +130,4 @@ class SpeculatingScheduler(Scheduler):
         if accepted < depth and after_leaf:
             self._rescue = learned(self._rescue, after_leaf[0] >= 0, 1, WORKER_RATE)
         elif accepted < depth:  # or leaves that once did badly would never be tried again
-            self._rescue += (FIRST_RESCUE - self._rescue) * WORKER_RATE / PROBE_STEPS
+            self._rescue += (FIRST_RESCUE - self._rescue) * WORKER_RATE / PROBE_STEPS[0]

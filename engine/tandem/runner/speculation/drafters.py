@@ -7,10 +7,12 @@ the tiers and transfers. Nothing that a drafter does can change a stream's token
 from collections.abc import Callable, Iterator
 from itertools import islice
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from tandem.runner.planner import Planner
+from tandem.runner.speculation.backlog import Backlog, Span, passes
 from tandem.runner.speculation.fitting import FittedHead
 from tandem.runner.state import DeviceState
 from tandem.scheduler.step import Step
@@ -76,21 +78,11 @@ class ModelDrafter(Drafter):
             rows, after = drafted[:, :1], torch.arange(step.depth, step.draft, device=drafted.device)
             target.tokens[rows, target.known[rows] + after] = torch.cat(leaves, 1).int()
 
-    def follow(self, step: Step) -> None:
-        """Compute the step's tokens too, whether or not it had drafts, or the pages would have gaps."""
-        self._own.computed.copy_(self._starts)
-        attend, padded, _ = self._planner.begin(Step(rows=step.rows, starts=step.starts, counts=step.counts))
-        self._before_following(step)
-        self._planner.forward.body(attend, padded)
-
     def capture(self, step_tokens: int, progress: Callable[[str], None]) -> None:
         self._planner.capture(step_tokens, progress)
 
     def drop_graphs(self) -> None:
         self._planner.forward.drop_graphs()
-
-    def _before_following(self, step: Step) -> None:
-        pass
 
     def _logits(self, step: Step, drafted: Tensor) -> Iterator[Tensor]:
         """Of one pass after another. The plan for the last serves them all, as its starts are bounds."""
@@ -102,6 +94,32 @@ class ModelDrafter(Drafter):
             planner.forward.body(attend, padded)
             yield planner.head(count)
             planner.gather(count, padded, count)
+
+
+class SmallModelDrafter(ModelDrafter):
+    """It needs only tokens, which stay in the rows, so it computes them as late as it may."""
+
+    def __init__(self, target: DeviceState, planner: Planner) -> None:
+        super().__init__(target, planner)
+        self._backlog = Backlog(planner.page_size)
+
+    def propose(self, step: Step, drafted: Tensor) -> None:
+        self._compute(self._backlog.before(step))
+        super().propose(step, drafted)
+
+    def follow(self, step: Step) -> None:
+        if spans := self._backlog.after(step):
+            self._own.computed.copy_(self._starts)
+            self._compute(spans)
+
+    def _compute(self, spans: list[Span]) -> None:
+        planner = self._planner
+        for span in spans:
+            if span.late:
+                planner.state.write(self._own.computed, np.array([span.start], np.int32), span.row)
+        for each in passes(spans, len(planner.state.inputs.tokens)):
+            attend, padded, _ = planner.begin(each)
+            planner.forward.body(attend, padded)
 
 
 class HeadDrafter(ModelDrafter):
@@ -119,18 +137,23 @@ class HeadDrafter(ModelDrafter):
         self._head.move_states(moves)
 
     def follow(self, step: Step) -> None:
-        super().follow(step)
+        """The model's states are gone after the step, so it cannot wait."""
+        self._own.computed.copy_(self._starts)
+        attend, padded, _ = self._planner.begin(Step(rows=step.rows, starts=step.starts, counts=step.counts))
+        if step.drafted:
+            self._keep_last_accepted(step)
+        self._planner.forward.body(attend, padded)
         kept, rows = self._planner.forward.kept, self._planner.state.entries[: len(step.rows), 0].long()
         self._by_row = self._by_row or [torch.zeros_like(result) for result in kept]
         for by_row, result in zip(self._by_row, kept, strict=True):
             by_row.index_copy_(0, rows, result[: len(rows)])
 
-    def _before_following(self, step: Step) -> None:
-        if step.drafted:  # keep the result for the last token that was accepted, not for the last draft
-            state = self._planner.state
-            rows, firsts, counts = state.entries[: len(step.rows)].unbind(1)
-            within = (self._target.known - self._starts - 2).index_select(0, rows).clamp_(min=0)
-            torch.add(firsts, within.minimum(counts - 1), out=state.last[: len(rows)])
+    def _keep_last_accepted(self, step: Step) -> None:
+        """Have the pass keep its result for that token, and not for the last draft."""
+        state = self._planner.state
+        rows, firsts, counts = state.entries[: len(step.rows)].unbind(1)
+        within = (self._target.known - self._starts - 2).index_select(0, rows).clamp_(min=0)
+        torch.add(firsts, within.minimum(counts - 1), out=state.last[: len(rows)])
 
     def _logits(self, step: Step, drafted: Tensor) -> Iterator[Tensor]:
         kept = [result[: len(drafted)] for result in self._planner.forward.kept]

@@ -14,7 +14,7 @@ from tandem.models.draft_heads import DraftHead
 from tandem.parallel.experts.setup import start_experts
 from tandem.runner.forward import Forward
 from tandem.runner.planner import Planner
-from tandem.runner.speculation.drafters import Drafter, HeadDrafter, ModelDrafter
+from tandem.runner.speculation.drafters import Drafter, HeadDrafter, SmallModelDrafter
 from tandem.runner.speculation.fitting import FittedHead, FittedModel
 from tandem.runner.speculation.load import Draft
 from tandem.runner.state import DeviceState
@@ -71,4 +71,4 @@ class DraftSetup:
         planner = Planner(state, self._backend, forward, kernels, self._page_size, self._experts)
         if isinstance(model, FittedHead):
             return HeadDrafter(self._target, planner, model)
-        return ModelDrafter(self._target, planner)
+        return SmallModelDrafter(self._target, planner)
