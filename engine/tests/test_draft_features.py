@@ -85,10 +85,9 @@ def test_a_model_that_sees_drafts_after_its_pictures_and_beside_those_of_others(
 
 
 @pytest.mark.parametrize("shape", ["ngram", "chains", "trees"])
-def test_drafts_are_verified_far_past_a_sliding_window(shape, tmp_path):
+def test_drafts_are_verified_far_past_a_sliding_window(shape):
     """With `ngram`, the pages that a window has left are given up meanwhile, and used again."""
-    # With tied ends, a random Gemma only repeats its last token.
-    model = save_model(tmp_path, **SHAPES["gemma3_text"], tie_word_embeddings=False)
+    model = tiny_model("gemma3_text")
     new, prompts = 70, [prompt_of(length, vocab=500) for length in (150, 20)]
     runner = Runners(model, "cpu", **drafting(shape, model))(step_tokens=48)
     groups, texts = runner.capacity.groups, [p + reference_tokens(model, p, new) for p in prompts]

@@ -104,6 +104,11 @@ def save_tokenizer(folder):
     wrapped.save_pretrained(folder)
 
 
+def mix_signs(norm):
+    """For Gemma's last norm. Its scaled, tied embedding would otherwise make each token predict itself."""
+    norm.weight.data[::2] = -2 - norm.weight.data[::2]  # it multiplies by 1 + weight
+
+
 def save_model(folder, model_type, spread=1.5, **overrides):
     """Weights are large, and attention sharp, so that a wrong mask or position changes the text."""
     import torch
@@ -129,6 +134,8 @@ def save_model(folder, model_type, spread=1.5, **overrides):
                 weight.copy_(noise * spread * weight.shape[-1] ** -0.5)
             else:
                 weight.copy_(noise * 0.3 + ("norm" in name))
+        if model_type.startswith("gemma"):
+            mix_signs(model.model.norm)
     model.save_pretrained(folder)
     save_tokenizer(folder)
     return folder

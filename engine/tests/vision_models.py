@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageDraw
 
-from tiny_models import save_tokenizer
+from tiny_models import mix_signs, save_tokenizer
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 SPECIAL = [
@@ -179,6 +179,8 @@ def save_model(folder, family, config=None, pixels=None):
                 weight.copy_(noise * 1.5 * weight[0].numel() ** -0.5)
             else:
                 weight.copy_(noise * 0.3 + (("norm" in name or "ln_" in name) and "weight" in name))
+    if family == "gemma3":
+        mix_signs(model.model.language_model.norm)
     model.save_pretrained(folder)
     getattr(transformers, f"{kind}ImageProcessorPil")(**pixels or options).save_pretrained(folder)
 
