@@ -54,12 +54,35 @@ class PackedExperts:
         return codes, scales.t()[: len(x)].contiguous()
 
 
+def as_modules(stored: Sequence[tuple[Share, Share, Share]] | Stack) -> list[tuple[Share, Share, Share]]:
+    """The same experts as llm-compressor saves them: each matrix by itself, under the usual names.
+
+    It does so whether the model's own checkpoint stacks them, as Granite's, or names them as Mixtral's.
+    """
+    if isinstance(stored, Stack):
+        at, shares = f"{stored.up.rpartition('.')[0]}.experts", _shares_of(stored)
+        experts = [(f"{at}.{expert}", shares) for expert in stored.experts]
+    else:
+        experts = [(shares[0].name.rpartition(".")[0], shares) for shares in stored]
+    return [
+        (
+            gate._replace(name=f"{at}.gate_proj"),
+            up._replace(name=f"{at}.up_proj"),
+            down._replace(name=f"{at}.down_proj"),
+        )
+        for at, (gate, up, down) in experts
+    ]
+
+
 def stacked_matrices(stack: Stack, scheme: Scheme) -> list[Matrix]:
     """Gate, up and down of any of a stack's experts, under the names that `_of_stack` gives them."""
+    return [Matrix(scheme, share) for share in _shares_of(stack)]
+
+
+def _shares_of(stack: Stack) -> tuple[Share, Share, Share]:
     hidden, up_shape = range(stack.hidden), (stack.inner, stack.hidden)
-    shares = [Share(f"{stack.up}.{half}", up_shape, (stack.columns,), hidden) for half in ("gate", "up")]
-    shares.append(Share(stack.down, (stack.hidden, stack.inner), (hidden,), stack.columns))
-    return [Matrix(scheme, share) for share in shares]
+    gate, up = (Share(f"{stack.up}.{half}", up_shape, (stack.columns,), hidden) for half in ("gate", "up"))
+    return gate, up, Share(stack.down, (stack.hidden, stack.inner), (hidden,), stack.columns)
 
 
 def _sources_of_scales(stack: Stack, scheme: Scheme) -> tuple[str, str]:

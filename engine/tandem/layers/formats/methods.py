@@ -6,6 +6,7 @@ often incomplete. The config says how.
 
 import re
 from collections.abc import Callable, Container
+from functools import partial
 from typing import Any, Literal
 
 from pydantic import AliasChoices, BaseModel, Field, PositiveInt, ValidationError
@@ -23,9 +24,17 @@ Names = Container[str]  # of the checkpoint's tensors
 class Fp8Config(BaseModel):
     fmt: Literal["e4m3"] = "e4m3"
     weight_block_size: tuple[PositiveInt, PositiveInt] | None = None
+    weight_scale_semantics: Literal["inverse"] | None = None
 
 
-class GptqConfig(BaseModel):
+class GptqModelConfig(BaseModel):
+    """What GPTQModel adds to the configs of GPTQ and AWQ."""
+
+    dynamic: dict[str, dict[str, Any]] | None = None  # other settings, for the names that match a pattern
+    rotation: None = None  # it would need a Hadamard transform of inputs in each step
+
+
+class GptqConfig(GptqModelConfig):
     bits: Literal[4, 8]
     group_size: int = Field(-1, ge=-1)
     desc_act: bool = False
@@ -36,10 +45,11 @@ class GptqConfig(BaseModel):
     )
 
 
-class AwqConfig(BaseModel):
+class AwqConfig(GptqModelConfig):
+    """The zeros are stored, and so are read, even if `zero_point` is false."""
+
     bits: Literal[4] = 4
     group_size: int = Field(128, ge=-1)
-    zero_point: Literal[True] = True
     version: Literal["gemm", "GEMM"] = "gemm"
 
 
@@ -73,42 +83,55 @@ class CompressedConfig(BaseModel):
     transform_config: dict[str, Any] | None = Field(None, max_length=0)
 
 
-def _marked(suffix: str, scheme: Scheme, names: Names) -> SchemeOf:
-    return lambda name: scheme if name + suffix in names else None
-
-
 def _fp8(raw: dict[str, Any], names: Names) -> SchemeOf:
-    height, group = Fp8Config(**raw).weight_block_size or (1, 0)
+    config = Fp8Config(**raw)
+    (height, group), divides = config.weight_block_size or (1, 0), bool(config.weight_scale_semantics)
 
     def scheme_of(name: str) -> Scheme | None:
         found = next(
             (suffix for suffix in ("weight_scale_inv", "weight_scale") if f"{name}.{suffix}" in names), None
         )
-        return Bytes("fp8", group, height, rounds=True, scale_name=found) if found else None
+        return Bytes("fp8", group, height, rounds=True, scale_name=found, divides=divides) if found else None
 
     return scheme_of
 
 
-def _gptq(raw: dict[str, Any], names: Names) -> SchemeOf:
+def _gptq(raw: dict[str, Any]) -> Scheme:
     config = GptqConfig(**raw)
     group = max(0, config.group_size)
-    scheme = Gptq(
+    return Gptq(
         "int4" if config.bits == 4 else "int8",
         group,
         has_offsets=not config.sym,
         ordered=config.desc_act and group > 0 and not config.static_groups,
         zero_shortfall=int(config.checkpoint_format == "gptq"),
     )
-    return _marked(".qweight", scheme, names)
 
 
-def _awq(raw: dict[str, Any], names: Names) -> SchemeOf:
-    return _marked(".qweight", Awq("int4", max(0, AwqConfig(**raw).group_size), has_offsets=True), names)
+def _awq(raw: dict[str, Any]) -> Scheme:
+    return Awq("int4", max(0, AwqConfig(**raw).group_size), has_offsets=True)
+
+
+def _by_pattern(
+    scheme_for: Callable[[dict[str, Any]], Scheme], raw: dict[str, Any], names: Names
+) -> SchemeOf:
+    """The first pattern that matches wins. Those with "-:" name the matrices that are not quantised."""
+    usual = scheme_for(raw)
+    patterns = [
+        (re.compile(pattern.removeprefix("+:")), scheme_for(raw | changes | {"dynamic": None}))
+        for pattern, changes in (raw.get("dynamic") or {}).items()
+        if not pattern.startswith("-:")
+    ]
+
+    def scheme_of(name: str) -> Scheme | None:
+        matching = (scheme for pattern, scheme in patterns if pattern.match(name))
+        return next(matching, usual) if f"{name}.qweight" in names else None
+
+    return scheme_of
 
 
 def _mxfp4(raw: dict[str, Any], names: Names) -> SchemeOf:
-    marked = _marked("_blocks", Mxfp4("fp4", 32), names)
-    return lambda name: marked(name) if ".experts." in name else None
+    return lambda name: Mxfp4("fp4", 32) if ".experts." in name and f"{name}_blocks" in names else None
 
 
 def _gguf(raw: dict[str, Any], names: Names) -> SchemeOf:
@@ -156,8 +179,8 @@ def _compressed(layout: str, weights: Rounding, inputs: Rounding | None) -> Sche
 METHODS: dict[str, Callable[[dict[str, Any], Names], SchemeOf]] = {
     "fp8": _fp8,
     "fbgemm_fp8": _fp8,
-    "awq": _awq,
-    "gptq": _gptq,
+    "awq": partial(_by_pattern, _awq),
+    "gptq": partial(_by_pattern, _gptq),
     "compressed-tensors": _compressed_tensors,
     "mxfp4": _mxfp4,
     "gguf": _gguf,

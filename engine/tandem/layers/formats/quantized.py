@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from torch import Tensor
 
 from tandem.layers.expert_weights import Experts, ExpertShares, Stack
-from tandem.layers.formats.experts import PackedExperts, stacked_matrices
+from tandem.layers.formats.experts import PackedExperts, as_modules, stacked_matrices
 from tandem.layers.formats.packing import (
     SMALLEST_GROUP,
     Matrix,
@@ -81,8 +81,13 @@ class Quantized(Format):
             scheme = self._scheme(parts, stored.up)
             if scheme and (scheme.at_load or scheme.code == "fp4"):
                 return PackedExperts(parts, shares, [stacked_matrices(stored, scheme)] * len(stored.experts))
-        elif every := self._matrices(parts, [share for expert in stored for share in expert]):
-            return PackedExperts(parts, shares, [every[at : at + 3] for at in range(0, len(every), 3)])
+            namings = [as_modules(stored)] if stored.layout == "granite" else []
+        else:
+            namings = [list(stored), as_modules(stored)]
+        for experts in namings:
+            if every := self._matrices(parts, [share for expert in experts for share in expert]):
+                slots = [every[at : at + 3] for at in range(0, len(every), 3)]
+                return PackedExperts(parts, shares._replace(stored=experts), slots)
         return super().experts(parts, shares)
 
     def _matrices(self, parts: "Parts", shares: Sequence[Share]) -> list[Matrix] | None:

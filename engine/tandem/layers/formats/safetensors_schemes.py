@@ -17,7 +17,8 @@ from tandem_kernels.quantized.packed import BYTE_TYPES
 class Bytes(Scheme):
     """`weight` in FP8 or INT8, with a scale for the whole, each row, each group or each block."""
 
-    scale_name: str = "weight_scale"  # `weight_scale_inv` multiplies too, whatever its name says
+    scale_name: str = "weight_scale"  # DeepSeek's `weight_scale_inv` multiplies too, whatever its name says
+    divides: bool = False  # GPTQModel's does not
 
     def source_of_scales(self, matrix: str) -> str:
         return f"{matrix}.{self.scale_name}"
@@ -27,7 +28,9 @@ class Bytes(Scheme):
         return weight[rows].view(torch.uint8)
 
     def scales(self, stored: Stored, matrix: Share, rows: slice) -> Tensor:
-        return _by_rows(self, stored, matrix, rows, self.scale_name, None)
+        scales = _by_rows(self, stored, matrix, rows, self.scale_name, None)
+        # An infinite one stays so, to be refused.
+        return scales.where(scales.isinf(), 1 / scales) if self.divides else scales
 
     def offsets(self, stored: Stored, matrix: Share, rows: slice) -> Tensor:
         zeros = _by_rows(self, stored, matrix, rows, "weight_zero_point", torch.int8)
@@ -128,9 +131,9 @@ class _Transposed(_Words):
         shape = self.groups(matrix), matrix.shape[0]
         return tensor_of(stored, self.source_of_scales(matrix.name), None, shape)[:, rows].t().float()
 
-    def zeros(self, stored: Stored, matrix: Share) -> Tensor:
+    def words_of_zeros(self, stored: Stored, matrix: Share) -> Tensor:
         shape = self.groups(matrix), self.words(matrix.shape[0])
-        return fields(tensor_of(stored, f"{matrix.name}.{self.zero_name}", torch.int32, shape), self.bits)
+        return tensor_of(stored, f"{matrix.name}.{self.zero_name}", torch.int32, shape)
 
 
 @dataclass(frozen=True)
@@ -143,7 +146,9 @@ class Gptq(_Transposed):
         return fields(words[:, rows].t(), self.bits)
 
     def zeros(self, stored: Stored, matrix: Share) -> Tensor:
-        return (super().zeros(stored, matrix) + self.zero_shortfall) & (2**self.bits - 1)
+        # By whole words, as GPTQModel subtracts: a zero of 0 has borrowed from its neighbour.
+        ones = 0x11111111 if self.bits == 4 else 0x01010101
+        return fields(self.words_of_zeros(stored, matrix) + ones * self.zero_shortfall, self.bits)
 
 
 @dataclass(frozen=True)
@@ -157,7 +162,7 @@ class Awq(_Transposed):
         return numbers.t()[rows.start % 8 :][: rows.stop - rows.start]
 
     def zeros(self, stored: Stored, matrix: Share) -> Tensor:
-        return _in_turn(super().zeros(stored, matrix))
+        return _in_turn(fields(self.words_of_zeros(stored, matrix), 4))
 
 
 def _in_turn(numbers: Tensor) -> Tensor:
