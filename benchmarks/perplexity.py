@@ -1,16 +1,19 @@
 """How much each quantised format changes a model's perplexity, as Tandem's engine scores a text.
 
-    python benchmarks/perplexity.py MODEL [--text FILE] [--tokens N] [FORMAT ...]
+    python benchmarks/perplexity.py MODEL [--text FILE] [--tokens N] [FORMAT | CHECKPOINT ...]
 
 It writes the model in each format with the tests' writers, so it needs the test extra and a model in one
 safetensors file. They round to the nearest value with no calibration, which published checkpoints improve on.
 K-quants are tried only if named. They need llama.cpp's `llama-quantize`, and widths in multiples of 256.
+So is mxfp4, which needs a Granite model with experts.
+A CHECKPOINT is a folder or a GGUF file that another tool has made from MODEL, and is scored as it is.
 The default text is from the Python language reference (Python Software Foundation), which Python ships.
 """
 
 import argparse
 import math
 import pydoc_data.topics
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -19,13 +22,17 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+import torch
+from safetensors.torch import load_file, save_file
+
 sys.path.insert(0, str(Path(__file__).parents[1] / "engine" / "tests"))
 
 import quantized_models as formats
 from option_runs import Ask, run
 from tandem.api.tokenizer import Tokenizer
 from tandem.config.engine import EngineSettings
-from tandem.layers.formats import packing
+from tandem.layers.formats import methods, packing
+from tandem.layers.formats.safetensors_schemes import Mxfp4
 from tandem.protocol.options import Options, read_logprobs
 from tandem.runner.build import load_runner
 from tandem.weights.source import model_folder
@@ -33,11 +40,16 @@ from tandem.worker.engine import Engine
 
 WINDOW = 512
 TOPICS = ("execmodel", "objects", "exceptions", "booleans", "truth", "calls")
+GRANITE_EXPERTS = ("input_linear", "output_linear")
 Write = Callable[[Path, Path], Path]  # from the model's folder and an empty one to what is served
 
 
 def safetensors(describe: Callable[..., Any], *arguments: Any, **named: Any) -> Write:
     return lambda source, root: formats.write_pair(source, root, *describe(*arguments, **named))[0]
+
+
+def ready_made(checkpoint: Path) -> Write:
+    return lambda source, root: checkpoint
 
 
 def gguf(kind: str) -> Write:
@@ -54,6 +66,29 @@ def k_quant(mixture: str) -> Write:
         return file
 
     return write
+
+
+def mxfp4(source: Path, root: Path) -> Path:
+    """Granite's experts, rounded by torchao and laid out as gpt-oss's, where gate and up rows alternate."""
+    from torchao.prototype.mx_formats.mx_tensor import to_mx
+
+    stored = load_file(source / "model.safetensors")
+    stacks = [name[: -len(".weight")] for name in stored if name.split(".")[-2] in GRANITE_EXPERTS]
+    if not stacks:
+        sys.exit("mxfp4 needs a Granite model with experts")
+    for name in stacks:
+        weight = stored.pop(f"{name}.weight").float()
+        if name.endswith("input_linear"):
+            weight = torch.stack(weight.chunk(2, 1), 2).flatten(1, 2)
+        scales, codes = to_mx(weight, torch.float4_e2m1fn_x2, 32)
+        stored[f"{name}_blocks"] = codes.view(torch.uint8).unflatten(2, (-1, 16))
+        stored[f"{name}_scales"] = scales.view(torch.uint8)
+    folder = shutil.copytree(source, root / "mxfp4", ignore=shutil.ignore_patterns("*.safetensors"))
+    save_file(stored, folder / "model.safetensors")
+    formats.edit_config(folder, quantization_config={"quant_method": "granite-mxfp4"})
+    # The engine looks for MXFP4 only under gpt-oss's names.
+    methods.METHODS["granite-mxfp4"] = lambda raw, names: dict.fromkeys(stacks, Mxfp4("fp4", 32)).get
+    return folder
 
 
 # A writer or engine settings. With each, whether a GPU rounds the inputs too.
@@ -76,6 +111,7 @@ FORMATS: dict[str, tuple[Write | dict[str, Any], bool]] = {
 }
 USUAL = list(FORMATS)
 FORMATS |= {name: (k_quant(name), False) for name in ("q6_k", "q5_k_m", "q4_k_m", "q3_k_m", "q2_k")}
+FORMATS["mxfp4"] = mxfp4, False
 
 
 def perplexity(model: Path, tokens: list[int], rounds: bool = False, **chosen: Any) -> float:
@@ -94,12 +130,12 @@ def perplexity(model: Path, tokens: list[int], rounds: bool = False, **chosen: A
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("model")
-    parser.add_argument("formats", nargs="*", default=USUAL, help=f"Some of: {', '.join(FORMATS)}.")
+    parser.add_argument("formats", nargs="*", default=USUAL, help=f"Paths, or some of: {', '.join(FORMATS)}.")
     parser.add_argument("--text", type=Path, help="A file in UTF-8.")
     parser.add_argument("--tokens", type=int, default=2048)
     args = parser.parse_intermixed_args()
-    if unknown := set(args.formats) - FORMATS.keys():
-        parser.error(f"no such format: {', '.join(sorted(unknown))}")
+    if unknown := [name for name in args.formats if name not in FORMATS and not Path(name).exists()]:
+        parser.error(f"no such format or checkpoint: {', '.join(unknown)}")
     source, reference = model_folder(args.model, weights=True), map(pydoc_data.topics.topics.get, TOPICS)
     text = args.text.read_text("utf-8-sig") if args.text else " ".join(" ".join(map(str, reference)).split())
     tokens = Tokenizer(source).auto.encode(text, add_special_tokens=False, verbose=False)[: args.tokens]
@@ -109,7 +145,7 @@ def main() -> None:
     exact = perplexity(source, tokens)
     print(f"unquantised: {exact:.3f}, over {len(tokens)} tokens in windows of {WINDOW}", flush=True)
     for name in args.formats:
-        how, rounds = FORMATS[name]
+        how, rounds = FORMATS.get(name) or (ready_made(Path(name)), False)
         with tempfile.TemporaryDirectory() as root:
             model, chosen = (source, how) if isinstance(how, dict) else (how(source, Path(root)), {})
             for rounded in (False, True) if rounds else (False,):
