@@ -9,7 +9,7 @@ import huggingface_hub
 import pytest
 import torch
 from huggingface_hub.utils import filter_repo_objects
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from tandem.config.errors import SetupError
 from tandem.weights.source import model_folder
@@ -18,7 +18,7 @@ from test_draft_refusals import Hostile
 from test_loading import PROMPT, load
 from tiny_models import reference_model, reference_tokens, save_model, tiny_model
 
-FILE = "pytorch_model.bin"
+FILE, INDEX, SHARD = "pytorch_model.bin", "pytorch_model.bin.index.json", "pytorch_model-00001-of-00001.bin"
 
 
 def without_weights(source, folder):
@@ -54,7 +54,7 @@ def test_shards_of_strided_parameters_name_pages_as_their_safetensors_do(tmp_pat
     for number, (name, tensor) in enumerate(load_file(tiny_model() / "model.safetensors").items()):
         places[name] = f"pytorch_model-{number:05}.bin"
         torch.save({name: torch.nn.Parameter(torch.stack([tensor] * 2, -1)[..., 0])}, folder / places[name])
-    (folder / f"{FILE}.index.json").write_text(json.dumps({"weight_map": places}))
+    (folder / INDEX).write_text(json.dumps({"weight_map": places}))
     assert load(folder).capacity.fingerprint == load(tiny_model()).capacity.fingerprint
     assert answer(folder) == reference_tokens(tiny_model(), PROMPT, 6)
     (folder / "pytorch_model-00003.bin").unlink()
@@ -88,21 +88,43 @@ def test_anything_but_whole_tensors_is_refused(tmp_path):
     assert not (tmp_path / "opened").exists()
 
 
-def test_beside_safetensors_it_is_neither_fetched_nor_read(tmp_path, monkeypatch):
-    def fetched(*files):
-        def download(model, allow_patterns, ignore_patterns):
-            for file in filter_repo_objects(files, allow_patterns=allow_patterns):
-                (folder / file).touch()
-            return folder
+@pytest.mark.parametrize(
+    ("right", "stale"),
+    [
+        ("model.safetensors", FILE),
+        ("pytorch_model.safetensors", FILE),
+        (FILE, "pytorch_model_ema.bin"),
+        (FILE, "pytorch_model.fp16.bin"),
+        (FILE, SHARD),
+        (FILE, "adapter_model.safetensors"),
+    ],
+)
+def test_of_several_copies_one_is_read(right, stale, tmp_path):
+    folder = without_weights(tiny_model(), tmp_path / "model")
+    tensors = load_file(tiny_model() / "model.safetensors") | {"unused": torch.ones(2, 2)[1:, 0]}
+    for name, sign in ((right, 1), (stale, -1)):
+        content = {key: tensor if sign > 0 else -tensor for key, tensor in tensors.items()}
+        (torch.save if name.endswith(".bin") else save_file)(content, folder / name)
+    (folder / INDEX).write_text(json.dumps({"weight_map": dict.fromkeys(tensors, SHARD)}))
+    assert answer(folder) == reference_tokens(tiny_model(), PROMPT, 6)
 
-        (folder := tmp_path / str(len(files))).mkdir()
-        monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
-        return {file.name for file in model_folder("owner/name", weights=True).iterdir()}
 
-    old = "config.json", FILE, "training_args.bin"
-    assert fetched(*old) == {"config.json", FILE}
-    assert fetched(*old, "model.safetensors") == {"config.json", "model.safetensors"}
+@pytest.mark.parametrize(
+    ("others", "wanted"),
+    [
+        ([FILE, SHARD], "model.safetensors"),
+        (["pytorch_model.fp16.bin", "training_args.bin", SHARD], FILE),
+        (["pytorch_model-00001-of-00001.fp16.bin"], SHARD),
+    ],
+)
+def test_of_several_copies_one_is_fetched(others, wanted, tmp_path, monkeypatch):
+    def download(model, allow_patterns, ignore_patterns):
+        for file in filter_repo_objects(
+            ["config.json", INDEX, wanted, *others], allow_patterns=allow_patterns
+        ):
+            (tmp_path / file).write_text(json.dumps({"weight_map": {"weight": SHARD}}))
+        return tmp_path
 
-    both = shutil.copytree(tiny_model(), tmp_path / "both")
-    (both / FILE).write_bytes(b"broken")
-    assert answer(both) == reference_tokens(tiny_model(), PROMPT, 6)
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    fetched = {file.name for file in model_folder("owner/name", weights=True).iterdir()}
+    assert fetched == {"config.json", INDEX, wanted}

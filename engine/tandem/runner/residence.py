@@ -47,10 +47,13 @@ def fill_parts(parts: Parts, stored: Stored, progress: Callable[[float], None] =
     stored.copy_to(parts.targets, progress, parts.readers)
 
 
-def open_checkpoint(folder: Path, targets: Mapping[str, Tensor]) -> Stored:
+def open_checkpoint(folder: Path, targets: Mapping[str, Tensor], may_unpickle: bool = True) -> Stored:
     if sharded := read_sharded(folder):
         return Stored(sharded.tensors(), sharded.manifest.digest, sharded)
-    stored = checkpoint.stored_tensors(checkpoint.weight_files(folder))
+    files = checkpoint.weight_files(folder)
+    if not may_unpickle and any(map(checkpoint.is_pickled, files)):
+        raise SetupError(f"{folder} holds pickled weights, which no update reads: save them as safetensors")
+    stored = checkpoint.stored_tensors(files)
     return Stored(renamed(stored, targets), weights_digest(stored))
 
 

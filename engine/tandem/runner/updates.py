@@ -46,7 +46,10 @@ class Update:
         """It reads every byte, so call it on a thread. Raises `SetupError`."""
         residence = self._residence
         targets = residence.parts.targets
-        stored = self._received() if path is None else _from_folder(existing_folder(path), targets)
+        if path is None:
+            stored = self._received()
+        else:  # nothing that a request names is unpickled, not even by torch's restricted reader
+            stored = open_checkpoint(existing_folder(path), targets, may_unpickle=False)
         if unknown := sorted(stored.tensors.keys() - targets.keys() - residence.unused):
             raise SetupError(
                 f"the model has no tensor {unknown[0]:.200}: use the names in its checkpoint's files"
@@ -93,13 +96,6 @@ class Update:
                 "the tensors are not a whole safetensors file, and no other format is read"
             ) from None
         return Stored(renamed(tensors, self._residence.parts.targets), "")
-
-
-def _from_folder(folder: Path, targets: Mapping[str, Tensor]) -> Stored:
-    """Nothing that a request names is unpickled, not even by torch's restricted reader."""
-    if any(map(checkpoint.is_pickled, checkpoint.weight_files(folder))):
-        raise SetupError(f"{folder} holds pickled weights, which no update reads: save them as safetensors")
-    return open_checkpoint(folder, targets)
 
 
 def existing_folder(path: str) -> Path:

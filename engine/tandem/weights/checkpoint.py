@@ -16,7 +16,7 @@ from tandem.weights.gguf.folder import LINK
 from tandem.weights.gguf.tensors import gguf_tensors
 from tandem.weights.names import usual_name
 from tandem.weights.pickled import pickled_tensors
-from tandem.weights.source import PICKLES, SAFETENSORS, read_json
+from tandem.weights.source import PICKLE, PICKLE_INDEX, SAFETENSORS, SAFETENSORS_INDEX, indexed_files
 
 READERS = 8
 PIECE_BYTES = 32 << 20
@@ -26,15 +26,7 @@ Read = Callable[[Mapping[str, Tensor]], Tensor]  # from a checkpoint's tensors t
 
 
 def weight_files(folder: Path) -> list[Path]:
-    if (folder / LINK).exists():
-        return [folder / LINK]
-    found = _usual_files(folder) or sorted(folder.glob("*.safetensors"))
-    pickled = bool(found) and is_pickled(found[0])
-    index = folder / f"{'pytorch_model.bin' if pickled else 'model.safetensors'}.index.json"
-    if index.is_file():
-        files = [folder / name for name in sorted(set(read_json(index).get("weight_map", {}).values()))]
-    else:
-        files = found
+    files = _named_files(folder)
     if not files:
         raise SetupError(
             f"{folder} holds no .safetensors file or pytorch_model.bin: Tandem reads those, and GGUF files"
@@ -46,8 +38,20 @@ def weight_files(folder: Path) -> list[Path]:
     return files
 
 
-def _usual_files(folder: Path) -> list[Path]:
-    return sorted(folder.glob(SAFETENSORS)) or sorted(folder.glob(PICKLES))
+def _named_files(folder: Path) -> list[Path]:
+    """Any safetensors win over a pickle, which may be a stale copy."""
+    if (folder / LINK).exists():
+        return [folder / LINK]
+    if (folder / SAFETENSORS_INDEX).is_file():
+        return [folder / name for name in indexed_files(folder / SAFETENSORS_INDEX)]
+    others = (file for file in folder.glob("*.safetensors") if not file.name.startswith("adapter"))
+    if files := sorted(folder.glob(SAFETENSORS)) or sorted(others):
+        return files
+    if (folder / PICKLE).is_file():
+        return [folder / PICKLE]
+    if (folder / PICKLE_INDEX).is_file():
+        return [folder / name for name in indexed_files(folder / PICKLE_INDEX)]
+    return []
 
 
 def is_pickled(file: Path) -> bool:
@@ -76,7 +80,7 @@ def safe_tensors(file: Path) -> dict[str, Tensor]:
 
 def has_own_head(folder: Path) -> bool:
     """Whether it stores an output matrix that differs from the embedding, as merges of tied models may."""
-    stored = stored_tensors(_usual_files(folder))
+    stored = stored_tensors([file for file in weight_files(folder) if file.name != LINK])
     stored = {usual_name(name): tensor for name, tensor in stored.items()}
     head, embedding = stored.get("lm_head.weight"), stored.get("model.embed_tokens.weight")
     return head is not None and embedding is not None and not head.equal(embedding)

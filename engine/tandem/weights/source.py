@@ -8,7 +8,8 @@ from typing import Any
 from tandem.config.errors import SetupError
 
 TEXT_FILES = ["*.json", "*.jinja", "*.model", "*.tiktoken", "*.py", "merges.txt", "vocab.txt"]
-SAFETENSORS, PICKLES = "model*.safetensors", "pytorch_model*.bin"
+SAFETENSORS, SAFETENSORS_INDEX = "model*.safetensors", "model.safetensors.index.json"
+PICKLE, PICKLE_INDEX = "pytorch_model.bin", "pytorch_model.bin.index.json"
 # Copies for other runtimes, which some repositories keep in subfolders.
 OTHER_FILES = ["onnx/*", "original/*", "openvino/*", "coreml/*", "runs/*"]
 
@@ -23,9 +24,7 @@ def model_folder(model: str, weights: bool) -> Path:
             raise SetupError(f"model {model!r} is a file: name the folder that holds it and its config.json")
         if model.startswith(("/", ".", "~")):
             raise SetupError(f"model folder {model!r} does not exist")
-        folder = _download(model, [*TEXT_FILES, SAFETENSORS] if weights else TEXT_FILES)
-        if weights and not any(folder.glob(SAFETENSORS)):  # many repositories have the same weights in both
-            folder = _download(model, [*TEXT_FILES, PICKLES])
+        folder = _download_weights(model) if weights else _download(model, TEXT_FILES)
     if not (folder / "config.json").is_file():
         raise SetupError(
             f"model {model!r} has no config.json: Tandem reads checkpoints in transformers' format, "
@@ -57,6 +56,10 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
+def indexed_files(index: Path) -> list[str]:
+    return sorted(set(read_json(index).get("weight_map", {}).values()))
+
+
 def tokenizer_json(folder: Path) -> str:
     """The text of its tokenizer.json, or what transformers makes of its other files."""
     if (folder / "tokenizer.json").is_file():
@@ -64,6 +67,17 @@ def tokenizer_json(folder: Path) -> str:
     from transformers import AutoTokenizer
 
     return str(AutoTokenizer.from_pretrained(folder, trust_remote_code=False).backend_tokenizer.to_str())
+
+
+def _download_weights(model: str) -> Path:
+    """In one format only, since many repositories have the same weights in several."""
+    folder = _download(model, [*TEXT_FILES, SAFETENSORS])
+    if any(folder.glob(SAFETENSORS)) or (folder / SAFETENSORS_INDEX).is_file():
+        return folder
+    folder = _download(model, [*TEXT_FILES, PICKLE])
+    if (folder / PICKLE).is_file() or not (folder / PICKLE_INDEX).is_file():
+        return folder
+    return _download(model, [*TEXT_FILES, *map(glob.escape, indexed_files(folder / PICKLE_INDEX))])
 
 
 def _download(model: str, files: list[str]) -> Path:
