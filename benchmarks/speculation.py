@@ -98,7 +98,7 @@ def main() -> None:
         runner = load_runner(args.model, settings, lambda _: None)
         if args.always and (costs := runner.capacity.speculation):
             # Cheaper than free, or a stream whose drafts all miss would still get shorter ones.
-            free = replace(costs, tokens=(1,), seconds=(1.0,), draft_seconds=-1e-6)
+            free = replace(costs, tokens=(1,), seconds=(1.0,), draft_seconds=-1e-6, fixed_seconds=0.0)
             runner.capacity = replace(runner.capacity, speculation=free)
         for task, text in TASKS.items():
             chat, engine = [{"role": "user", "content": text}], Engine(runner)

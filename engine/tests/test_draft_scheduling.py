@@ -2,6 +2,7 @@
 
 import random
 from array import array
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from msgspec.structs import replace
 from fake_runner import VOCAB, FakeRunner, expected, keys, prompt_of
 from tandem.protocol.messages import Submit
 from tandem.protocol.status import Speculation
+from tandem.runner.speculation import costs as costs_module
 from tandem.scheduler.draft_length import choose_drafts, probe_is_due
 from tandem.scheduler.request import Client
 from tandem.worker.engine import Engine
@@ -139,15 +141,20 @@ def test_under_load_only_streams_that_accept_get_drafts():
     st.integers(1, 30),
     st.lists(st.floats(0, 1), min_size=4, max_size=4),
     st.floats(0, 0.05),
+    st.floats(0, 0.2),
 )
-def test_no_other_choice_promises_more_tokens_a_second(chances, others, room, rises, draft_seconds):
+def test_no_other_choice_promises_more_tokens_a_second(chances, others, room, rises, each, fixed):
     """Times may rise unevenly, as they do where a matrix tile ends."""
     seconds = tuple(np.cumsum([1, *rises]).tolist())
-    costs, tokens = Speculation(4, 512, (1, 4, 16, 64, 512), seconds, draft_seconds), len(chances) + others
+    costs, tokens = Speculation(4, 512, (1, 4, 16, 64, 512), seconds, each, 0, fixed), len(chances) + others
 
     def speed(length, some):
         gained = sum(chance**depth for chance in some for depth in range(1, length + 1))
-        taken = np.interp(tokens + length * len(some), costs.tokens, seconds) + length * draft_seconds
+        taken = (
+            np.interp(tokens + length * len(some), costs.tokens, seconds)
+            + length * each
+            + fixed * (length > 0)
+        )
         return (tokens + gained) / taken
 
     length, chosen = choose_drafts(chances, tokens, room, costs)
@@ -159,9 +166,28 @@ def test_no_other_choice_promises_more_tokens_a_second(chances, others, room, ri
 @pytest.mark.parametrize(
     ("streams", "draft_seconds", "steps"),
     [(1, 0.01, 32), (1, 0.2, 82), (256, 0.01, 128)],
-    ids=["cheap", "a dear drafter", "full load"],
+    ids=["cheap", "a dear drafter", "many streams"],
 )
 def test_the_dearer_a_probe_the_longer_the_wait_for_it(streams, draft_seconds, steps):
     costs = replace(DENSE, draft_seconds=draft_seconds)
     due = [probe_is_due(quiet, streams, streams, costs) for quiet in range(200)]
     assert due == [False] * steps + [True] * (200 - steps)
+
+
+def test_under_load_a_probe_takes_a_few_streams_that_have_just_begun_a_page():
+    sizes = {"pages": 900, "page_size": 16, "max_running": 64, "step_tokens": 4096}
+    engine = Engine(runner := DraftingRunner(0.0, DENSE, **sizes))
+    engine.generate([prompt_of(3 + n % 16, n) for n in range(64)], 180)
+    probes = [step for step in runner.steps[20:] if step.drafted]
+    assert len(probes) >= 2 and all(len(step.drafted) == 16 for step in probes)
+    assert all(step.starts[entry] % 16 < 4 for step in probes for entry in step.drafted)
+    assert len({step.rows[entry] for step in probes for entry in step.drafted}) > 16
+
+
+def test_a_worker_tells_a_drafts_fixed_cost_from_that_of_each_token(monkeypatch):
+    def seconds(runner, streams, draft, leaves=0):
+        return 5 + 0.01 * (streams + draft) + (0.7 + 0.2 * draft if draft else 0)
+
+    monkeypatch.setattr(costs_module, "_seconds", seconds)
+    found = costs_module.measure_costs(Mock(**{"capacity.step_tokens": 64}), 4, 64, 0)
+    assert (found.fixed_seconds, found.draft_seconds) == pytest.approx((0.7, 0.2))

@@ -37,6 +37,7 @@ class Speculation(Struct, frozen=True):
     seconds: tuple[float, ...]  # that each takes
     draft_seconds: float  # beside that, for each token of a step's draft length
     leaves: int = 0  # that a tree has for each position of its chain
+    fixed_seconds: float = 0.0  # and once in a step that drafts at all
 
 
 class Capacity(Struct, frozen=True):

@@ -172,7 +172,7 @@ def _lay_out(loaded: Loaded, model: Model, settings: EngineSettings, progress: P
     if settings.draft_branches > 1:
         planner.leaves = Leaves(state, pools[0])
     if settings.speculate and ranks.leads:
-        drafter = drafting.drafter(pools[1]) if drafting else Repeater(state, kernels)
+        drafter = drafting.drafter(pools[1], step_tokens) if drafting else Repeater(state, kernels)
         planner.sampler = Verifier(state, kernels, drafter, planner.leaves)
     return Layout(planner, residence, capacity)
 

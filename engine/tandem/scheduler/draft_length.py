@@ -13,6 +13,7 @@ from tandem.protocol.status import Speculation
 FIRST_CHANCE = 0.7  # that a draft is accepted, before any has been tried
 FIRST_RESCUE = 0.4  # that a leaf is, where the chain misses
 PROBE_STEPS = 32, 128  # the fewest and the most between two probes
+PROBE_STREAMS = 16  # the most in one
 PROBE_SHARE = 0.0025  # of the time, within those limits
 
 
@@ -25,7 +26,7 @@ def choose_drafts(chances: list[float], tokens: int, room: int, costs: Speculati
     # [streams, length]: for so many of the best streams, with drafts that long
     gained = (each[best_first, None] ** lengths).cumsum(1).cumsum(0)
     drafts = np.arange(1, len(each) + 1)[:, None] * lengths
-    seconds = np.interp(tokens + drafts, costs.tokens, costs.seconds) + lengths * costs.draft_seconds
+    seconds = np.interp(tokens + drafts, costs.tokens, costs.seconds) + _drafting(lengths, costs)
     speeds = np.where(drafts <= room, (tokens + gained) / seconds, 0)
     if speeds.max() <= tokens / np.interp(tokens, costs.tokens, costs.seconds):
         return 0, []
@@ -33,12 +34,17 @@ def choose_drafts(chances: list[float], tokens: int, room: int, costs: Speculati
     return longest + 1, best_first[: last + 1].tolist()
 
 
+def _drafting(length: int | np.ndarray, costs: Speculation) -> float | np.ndarray:
+    """The seconds beside the model's own."""
+    return costs.fixed_seconds + length * costs.draft_seconds
+
+
 @lru_cache(1024)
 def _least_chance(tokens: int, room: int, costs: Speculation) -> float:
     """With less, no number of drafts pays, since none is likelier to be accepted than a stream's first."""
     drafts = np.arange(room + 1)
     seconds = np.interp(tokens + drafts, costs.tokens, costs.seconds)
-    return tokens * float((((seconds[1:] + costs.draft_seconds) / seconds[0] - 1) / drafts[1:]).min())
+    return tokens * float((((seconds[1:] + _drafting(1, costs)) / seconds[0] - 1) / drafts[1:]).min())
 
 
 def probe_is_due(quiet_steps: int, streams: int, tokens: int, costs: Speculation) -> bool:
@@ -46,7 +52,7 @@ def probe_is_due(quiet_steps: int, streams: int, tokens: int, costs: Speculation
     if not PROBE_STEPS[0] <= quiet_steps < PROBE_STEPS[1]:
         return quiet_steps >= PROBE_STEPS[1]
     plain, probing = np.interp([tokens, tokens + streams], costs.tokens, costs.seconds)
-    return bool(probing + costs.draft_seconds - plain <= quiet_steps * plain * PROBE_SHARE)
+    return bool(probing + _drafting(1, costs) - plain <= quiet_steps * plain * PROBE_SHARE)
 
 
 def learned(chance: float, accepted: int, length: int, rate: float) -> float:
@@ -61,5 +67,5 @@ def leaves_pay(chances: list[float], depth: int, tokens: int, rescue: float, cos
     chains = tokens + len(chances) * depth
     sizes = np.array([chains, chains + len(chances) * depth * costs.leaves])
     gained = each.sum() + np.array([0, rescue * (1 - each[:, -1]).sum()])
-    speeds = (tokens + gained) / (np.interp(sizes, costs.tokens, costs.seconds) + depth * costs.draft_seconds)
+    speeds = (tokens + gained) / (np.interp(sizes, costs.tokens, costs.seconds) + _drafting(depth, costs))
     return bool(speeds[1] > speeds[0])

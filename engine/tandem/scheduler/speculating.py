@@ -11,6 +11,7 @@ from tandem.scheduler.draft_length import (
     FIRST_CHANCE,
     FIRST_RESCUE,
     PROBE_STEPS,
+    PROBE_STREAMS,
     choose_drafts,
     learned,
     leaves_pay,
@@ -67,12 +68,14 @@ class SpeculatingScheduler(Scheduler):
         if not able:
             return
         length, chosen = choose_drafts(chances, tokens, room, self._costs)
-        if not length and probe_is_due(self._quiet_steps, min(room, len(able)), tokens, self._costs):
-            length, chosen = 1, list(range(min(room, len(able))))
+        entries = [able[index] for index in chosen]
+        probing = min(room, len(able), PROBE_STREAMS)
+        if not length and probe_is_due(self._quiet_steps, probing, tokens, self._costs):
+            # Those that have just begun a page: a draft model has the least to catch up on, and they change.
+            length, entries = 1, sorted(able, key=lambda entry: step.starts[entry] % self.page_size)[:probing]
         self._quiet_steps += 1
         if not length:
             return
-        entries = [able[index] for index in chosen]
         leaves = self._leaves([streams[entry] for entry in entries], length, tokens, room)
         length *= 1 + leaves
         for entry in entries:

@@ -24,14 +24,15 @@ def measure_costs(runner: Runner, most: int, draws: int, leaves: int) -> Specula
     widest = draws if runner.pages.is_cuda else min(draws, MOST_CPU_STREAMS)
     tokens = sorted({widest, 1 + most, *(1 << doubling for doubling in range(widest.bit_length()))})
     seconds = list(accumulate((_seconds(runner, streams, 0) for streams in tokens), max))
-    extra = _seconds(runner, 1, most) - seconds[tokens.index(1 + most)]
+    short, long = (max(0, _seconds(runner, 1, n) - seconds[tokens.index(1 + n)]) for n in (1, most))
+    each = min(max(0, long - short) / (most - 1), long / most) if most > 1 else long
     if leaves:
         _seconds(runner, 1, 1 + leaves, leaves)  # which loads a tree's kernels
     if (full := runner.capacity.step_tokens) > widest:
         half = float(np.interp(widest / 2, tokens, seconds))
         seconds.append(seconds[-1] + (seconds[-1] - half) * (full - widest) / (widest / 2))
         tokens.append(full)
-    return Speculation(most, draws, tuple(tokens), tuple(seconds), max(0, extra) / most, leaves)
+    return Speculation(most, draws, tuple(tokens), tuple(seconds), each, leaves, long - most * each)
 
 
 def _seconds(runner: Runner, streams: int, draft: int, leaves: int = 0) -> float:

@@ -99,9 +99,9 @@ class ModelDrafter(Drafter):
 class SmallModelDrafter(ModelDrafter):
     """It needs only tokens, which stay in the rows, so it computes them as late as it may."""
 
-    def __init__(self, target: DeviceState, planner: Planner) -> None:
+    def __init__(self, target: DeviceState, planner: Planner, step_tokens: int) -> None:
         super().__init__(target, planner)
-        self._backlog = Backlog(planner.page_size)
+        self._backlog, self._step_tokens = Backlog(planner.page_size), step_tokens
 
     def propose(self, step: Step, drafted: Tensor) -> None:
         self._compute(self._backlog.before(step))
@@ -117,7 +117,7 @@ class SmallModelDrafter(ModelDrafter):
         for span in spans:
             if span.late:
                 planner.state.write(self._own.computed, np.array([span.start], np.int32), span.row)
-        for each in passes(spans, len(planner.state.inputs.tokens)):
+        for each in passes(spans, self._step_tokens):
             attend, padded, _ = planner.begin(each)
             planner.forward.body(attend, padded)
 

@@ -64,11 +64,11 @@ class DraftSetup:
         self._experts = start_experts(parts)
         self._backend = choose_backend(parts, state, page_size, settings, progress)
 
-    def drafter(self, pool: Tensor) -> Drafter:
+    def drafter(self, pool: Tensor, step_tokens: int) -> Drafter:
         """pool: [pages, the draft's layers, ...]."""
         model, state, kernels = self._model, self._state, self._parts.kernels
         forward = Forward(model, state, pool.unbind(1))
         planner = Planner(state, self._backend, forward, kernels, self._page_size, self._experts)
         if isinstance(model, FittedHead):
             return HeadDrafter(self._target, planner, model)
-        return SmallModelDrafter(self._target, planner)
+        return SmallModelDrafter(self._target, planner, step_tokens)
