@@ -11,6 +11,7 @@ import torch
 from huggingface_hub.utils import filter_repo_objects
 from safetensors.torch import load_file, save_file
 
+import quantized_models as formats
 from tandem.config.errors import SetupError
 from tandem.weights.source import model_folder
 from tandem.worker.engine import Engine
@@ -68,6 +69,15 @@ def test_a_stored_head_wins_over_a_tie(tmp_path):
     torch.save(tensors | {"lm_head.weight": tensors["model.embed_tokens.weight"].flip(0)}, folder / FILE)
     assert answer(folder) == reference_tokens(folder, PROMPT, 6)
     assert answer(folder) != reference_tokens(tiny_model("qwen3"), PROMPT, 6)
+
+
+def test_its_tensors_say_which_matrices_are_quantised(tmp_path):
+    quantised, exact = formats.write_pair(tiny_model(), tmp_path, *formats.awq(32))
+    tensors = {k: v for k, v in load_file(quantised / "model.safetensors").items() if "o_proj" not in k}
+    tensors |= {k: v for k, v in load_file(exact / "model.safetensors").items() if "o_proj" in k}
+    folder = without_weights(quantised, tmp_path / "pickled")
+    torch.save(tensors, folder / FILE)
+    assert answer(folder) == reference_tokens(exact, PROMPT, 6)
 
 
 def test_anything_but_whole_tensors_is_refused(tmp_path):

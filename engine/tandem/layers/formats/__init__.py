@@ -15,7 +15,7 @@ from tandem.layers.formats.quantized import Quantized
 from tandem.weights.checkpoint import stored_tensors, weight_files
 from tandem.weights.names import usual_name
 from tandem.weights.sharded import MANIFEST
-from tandem.weights.source import read_json
+from tandem.weights.source import SAFETENSORS_INDEX, read_json
 
 
 class _UsualNames:
@@ -61,9 +61,9 @@ def _quantization_config(folder: Path) -> Any:
 
 
 def _tensor_names(folder: Path) -> Container[str]:
-    if (index := folder / "model.safetensors.index.json").is_file():
+    if (index := folder / SAFETENSORS_INDEX).is_file():
         names = set(read_json(index).get("weight_map", {}))
-    elif any(folder.glob("*.safetensors")):
+    elif any(folder.glob("*.safetensors")) or any(folder.glob("pytorch_model*.bin")):
         names = set(stored_tensors(weight_files(folder)))
     else:
         return _UsualNames()
