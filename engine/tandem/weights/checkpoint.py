@@ -80,7 +80,7 @@ def safe_tensors(file: Path) -> dict[str, Tensor]:
 
 def has_own_head(folder: Path) -> bool:
     """Whether it stores an output matrix that differs from the embedding, as merges of tied models may."""
-    stored = stored_tensors([file for file in weight_files(folder) if file.name != LINK])
+    stored = stored_tensors([file for file in _named_files(folder) if file.name != LINK and file.is_file()])
     stored = {usual_name(name): tensor for name, tensor in stored.items()}
     head, embedding = stored.get("lm_head.weight"), stored.get("model.embed_tokens.weight")
     return head is not None and embedding is not None and not head.equal(embedding)
