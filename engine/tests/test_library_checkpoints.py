@@ -97,6 +97,18 @@ def test_settings_of_gptqmodel_that_cannot_be_followed_are_refused(changes, mess
         load(write_pair(tiny_model("llama"), tmp_path, config | changes, writer)[0])
 
 
+@pytest.mark.parametrize(
+    ("end", "dtype"), [("qzeros", None), ("qzeros", torch.int64), ("g_idx", torch.float32)]
+)
+def test_gptqs_zeros_and_order_are_checked_even_where_they_are_not_held(end, dtype, tmp_path):
+    folder = write_pair(tiny_model("llama"), tmp_path, *formats.gptq())[0]
+    stored, name = load_file(folder / "model.safetensors"), f"model.layers.0.mlp.up_proj.{end}"
+    tensor = stored.pop(name)
+    save_file(stored | ({name: tensor.to(dtype)} if dtype else {}), folder / "model.safetensors")
+    with pytest.raises(SetupError, match=name):
+        load(folder)
+
+
 def expert_modules(name, weight):
     """The matrices in one of the model's own tensors, by the names that llm-compressor gives them."""
     at, kind, _ = name.rsplit(".", 2)

@@ -91,13 +91,17 @@ class _Words(Scheme):
     def group_of_inputs(self, stored: Stored, matrix: Share) -> Tensor:
         return tensor_of(stored, f"{matrix.name}.{self.order_name}", torch.int32, matrix.shape[1:])
 
+    def stores(self, stored: Stored, matrix: Share) -> tuple[bool, bool]:
+        """Whether the checkpoint has zeros for the matrix, and an order, whatever the config says."""
+        raise NotImplementedError
+
     def _check_config(self, stored: Stored, matrix: Share) -> None:
         """We hold only what the config calls for, so any other zeros and order must change nothing."""
-        zeros, order = (stored.get(f"{matrix.name}.{end}") for end in (self.zero_name, self.order_name))
-        unheld = zeros is not None and zeros.dtype == torch.int32 and not self.has_offsets
+        zeros, order = self.stores(stored, matrix)
+        unheld = zeros and not self.has_offsets
         if unheld and (self.zeros(stored, matrix)[:, : matrix.shape[0]] != 2 ** (self.bits - 1)).any():
             raise SetupError(f"{matrix.name} has zero points: check config.json's {self.zero_keys}")
-        if order is not None and self.group and not self.ordered and (order.diff() < 0).any():
+        if order and not self.ordered and (self.group_of_inputs(stored, matrix).diff() < 0).any():
             raise SetupError(f"{matrix.name} has an activation order: check config.json's {self.order_key}")
 
 
@@ -107,6 +111,10 @@ class PackQuantized(_Words):
 
     scale_name, zero_name, order_name = "weight_scale", "weight_zero_point", "weight_g_idx"
     zero_keys, order_key = "`symmetric`", "`actorder`"
+
+    def stores(self, stored: Stored, matrix: Share) -> tuple[bool, bool]:
+        zeros = stored.get(f"{matrix.name}.{self.zero_name}")
+        return zeros is not None and zeros.dtype == torch.int32, f"{matrix.name}.{self.order_name}" in stored
 
     def unsigned(self, stored: Stored, matrix: Share, rows: slice) -> Tensor:
         shape = matrix.shape[0], self.words(matrix.shape[1])
@@ -126,6 +134,9 @@ class _Transposed(_Words):
 
     scale_name, zero_name, order_name = "scales", "qzeros", "g_idx"
     zero_keys, order_key = "`sym` and `checkpoint_format`", "`desc_act`"
+
+    def stores(self, stored: Stored, matrix: Share) -> tuple[bool, bool]:
+        return True, bool(self.group) and f"{matrix.name}.{self.order_name}" in stored
 
     def scales(self, stored: Stored, matrix: Share, rows: slice) -> Tensor:
         shape = self.groups(matrix), matrix.shape[0]
