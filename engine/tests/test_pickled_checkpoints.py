@@ -12,7 +12,9 @@ from huggingface_hub.utils import filter_repo_objects
 from safetensors.torch import load_file, save_file
 
 import quantized_models as formats
+from tandem.config.engine import EngineSettings
 from tandem.config.errors import SetupError
+from tandem.layers.formats import choose_format
 from tandem.weights.source import model_folder
 from tandem.worker.engine import Engine
 from test_draft_refusals import Hostile
@@ -78,6 +80,14 @@ def test_its_tensors_say_which_matrices_are_quantised(tmp_path):
     folder = without_weights(quantised, tmp_path / "pickled")
     torch.save(tensors, folder / FILE)
     assert answer(folder) == reference_tokens(exact, PROMPT, 6)
+
+
+def test_a_fetch_that_was_cut_short_is_not_refused_before_it_can_go_on(tmp_path):
+    quantised = formats.write_pair(tiny_model(), tmp_path, *formats.awq(32))[0]
+    folder = without_weights(quantised, tmp_path / "partly")
+    torch.save({"a": torch.ones(2)}, folder / SHARD)
+    (folder / INDEX).write_text(json.dumps({"weight_map": {"a": SHARD, "b": "pytorch_model-absent.bin"}}))
+    assert choose_format(folder, EngineSettings()).name == "awq"
 
 
 def test_anything_but_whole_tensors_is_refused(tmp_path):

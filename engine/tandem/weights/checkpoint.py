@@ -38,6 +38,12 @@ def weight_files(folder: Path) -> list[Path]:
     return files
 
 
+def fetched_files(folder: Path) -> list[Path]:
+    """The same, for a look ahead: none until all are there, and none for GGUF, whose config says it all."""
+    files = _named_files(folder)
+    return files if all(file.is_file() and file.name != LINK for file in files) else []
+
+
 def _named_files(folder: Path) -> list[Path]:
     """Any safetensors win over a pickle, which may be a stale copy."""
     if (folder / LINK).exists():
@@ -59,7 +65,7 @@ def is_pickled(file: Path) -> bool:
 
 
 def stored_tensors(files: list[Path]) -> dict[str, Tensor]:
-    """Every tensor of the files by name, as a view of a memory map: no bytes are read yet."""
+    """Every tensor of the files by name, as a view of a memory map wherever its format allows."""
     tensors: dict[str, Tensor] = {}
     for file in files:
         if file.name == LINK:
@@ -80,7 +86,7 @@ def safe_tensors(file: Path) -> dict[str, Tensor]:
 
 def has_own_head(folder: Path) -> bool:
     """Whether it stores an output matrix that differs from the embedding, as merges of tied models may."""
-    stored = stored_tensors([file for file in _named_files(folder) if file.name != LINK and file.is_file()])
+    stored = stored_tensors(fetched_files(folder))
     stored = {usual_name(name): tensor for name, tensor in stored.items()}
     head, embedding = stored.get("lm_head.weight"), stored.get("model.embed_tokens.weight")
     return head is not None and embedding is not None and not head.equal(embedding)

@@ -12,7 +12,7 @@ from tandem.layers.formats.at_load import scheme_at_load
 from tandem.layers.formats.methods import read_method
 from tandem.layers.formats.plain import Format
 from tandem.layers.formats.quantized import Quantized
-from tandem.weights.checkpoint import stored_tensors, weight_files
+from tandem.weights.checkpoint import fetched_files, stored_tensors
 from tandem.weights.names import usual_name
 from tandem.weights.sharded import MANIFEST
 from tandem.weights.source import SAFETENSORS_INDEX, read_json
@@ -63,8 +63,8 @@ def _quantization_config(folder: Path) -> Any:
 def _tensor_names(folder: Path) -> Container[str]:
     if (index := folder / SAFETENSORS_INDEX).is_file():
         names = set(read_json(index).get("weight_map", {}))
-    elif any(folder.glob("*.safetensors")) or any(folder.glob("pytorch_model*.bin")):
-        names = set(stored_tensors(weight_files(folder)))
+    elif files := fetched_files(folder):
+        names = set(stored_tensors(files))
     else:
         return _UsualNames()
     return names | set(map(usual_name, names)) | {f"model.{name}" for name in names}
