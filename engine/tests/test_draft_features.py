@@ -13,10 +13,9 @@ from fake_runner import prompt_of
 from option_runs import Runners, one_thread, run, trained  # noqa: F401
 from service import wait_until
 from tandem.protocol.messages import Abort, Dismiss, Submit
-from tandem.scheduler import speculating
 from tandem.worker import loop, restores
 from tandem.worker.engine import Engine
-from test_draft_trees import TREE, LeafMeddler
+from test_draft_trees import TREE, LeafMeddler, always_trees  # noqa: F401
 from test_speculation import NEW, PROMPTS, Meddler, accepted_share
 from test_training_commands import Trainer
 from tiny_models import CONTEXT, SHAPES, VOCAB, reference_tokens, save_model, tiny_model
@@ -25,12 +24,6 @@ from vision_runs import assert_same, case_of
 from worker_link import ids, running
 
 PROMPT = PROMPTS[2]
-
-
-@pytest.fixture(autouse=True)
-def always_drafts(monkeypatch):
-    monkeypatch.setattr(speculating, "choose_drafts", draft_models.always_draft)
-    monkeypatch.setattr(speculating, "leaves_pay", lambda *_: True)
 
 
 def drafting(shape, draft):

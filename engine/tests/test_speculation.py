@@ -22,7 +22,7 @@ from tandem.runner import build
 from tandem.runner.stages import grammar
 from tandem.scheduler import speculating
 from tandem.worker.engine import Engine
-from tiny_models import VOCAB, reference_model, reference_tokens, tiny_model
+from tiny_models import SHAPES, VOCAB, reference_model, reference_tokens, save_model, tiny_model
 from worker_link import Link, Split
 
 PROMPTS, NEW = [prompt_of(length, vocab=500) for length in (3, 14, 45)], 12
@@ -208,6 +208,13 @@ def test_sampled_text_has_the_models_distribution_and_not_the_drafters(tmp_path)
     assert found.keys() <= chances.keys()
     assert sum((found[text] - count * p) ** 2 / (count * p) for text, p in chances.items()) < 18.5  # p = 0.01
     assert 0.1 < accepted_share(engine) < 0.9
+
+
+@pytest.mark.parametrize("vocab", [VOCAB - 64, VOCAB + 64])
+def test_a_small_model_may_pad_its_vocabulary_differently(vocab, tmp_path):
+    draft = save_model(tmp_path, **SHAPES["llama"], vocab_size=vocab, eos_token_id=None)
+    engine = Engine(Runners(tiny_model(), "cpu", speculate="draft", draft_model=str(draft))())
+    assert engine.generate(PROMPTS, NEW) == [reference_tokens(tiny_model(), p, NEW) for p in PROMPTS]
 
 
 def run_drafting_node(arguments, log):
