@@ -20,7 +20,7 @@ from tandem_kernels.activation import Activation, gate_pairs, gate_reference
 from tandem_kernels.launch import cdiv, let_next_start, overlap, power_of_two, prefetch, wait_for_inputs
 
 BLOCK = 16  # ranks come in blocks of this many, padded with zeros
-NARROW_TOKENS = 256  # a step of no more is mostly decodes, of which few share an adapter
+NARROW_TOKENS = 2048  # up to here many tiles hold a few decodes, and a wide one would be mostly empty
 
 
 class Factors(NamedTuple):
@@ -38,7 +38,7 @@ class Tiles(NamedTuple):
 
 
 def tile_tokens(tokens: int) -> int:
-    return 16 if tokens <= NARROW_TOKENS else 64
+    return 16 if tokens <= NARROW_TOKENS else 32
 
 
 def most_tiles(tokens: int, slots: int) -> int:
@@ -97,15 +97,13 @@ class Cut(NamedTuple):
 
 def shrink_cut(tokens: int, inputs: int) -> Cut:
     """A has few rows, so a small step gets programs enough only by cutting the inputs."""
-    parts = 8 if tokens <= NARROW_TOKENS else 4 if tokens <= 2048 else 1
-    return Cut(128, min(power_of_two(cdiv(inputs, 128)), parts), 4, 4)
+    parts, warps = (8, 2) if tokens <= 256 else (4, 2) if tokens <= NARROW_TOKENS else (1, 4)
+    return Cut(128, min(power_of_two(cdiv(inputs, 128)), parts), warps, 4)
 
 
-def expand_cut(tokens: int, outputs: int) -> Cut:
+def expand_cut(tokens: int) -> Cut:
     """A program's start takes three trips to memory, one after another. So it goes on for several widths."""
-    return Cut(
-        256 if tile_tokens(tokens) == 16 else 128, 1 if tokens <= 16 else 4 if outputs > 8192 else 2, 4, 2
-    )
+    return Cut(256, 1, 4, 2) if tokens <= 16 else Cut(128, 4, 4, 3)
 
 
 def shrink(x: Tensor, factors: Factors, tiles: Tiles) -> Tensor:
@@ -125,7 +123,7 @@ def expand(y: Tensor, low: Tensor, factors: Factors, tiles: Tiles, gated: Activa
     """See `expand_reference`. y is contiguous, and a gated one stays as it is."""
     (tokens, outputs), (parts, _, blocks, matrices, _) = y.shape, low.shape
     out = y.new_empty(tokens, outputs // 2) if gated else y
-    columns, rounds, warps, stages = expand_cut(tokens, outputs)
+    columns, rounds, warps, stages = expand_cut(tokens)
     _expand[(cdiv(outputs, columns * rounds), most_tiles(tokens, len(factors.used)))](
         y, low, factors.b, factors.used, factors.matrix, tiles.order, tiles.table, out, tokens,
         factors.b.stride(0), factors.used.stride(0), outputs, parts, blocks, matrices, gated,

@@ -5,6 +5,7 @@ import torch
 from tandem_kernels.activation import gate_reference
 from tandem_kernels.lora import (
     BLOCK,
+    NARROW_TOKENS,
     Factors,
     Tiles,
     cut_tiles,
@@ -48,7 +49,12 @@ def mixture(tokens, slots):
 
 @pytest.mark.parametrize(
     ("tokens", "sizes", "inputs", "gated"),
-    [(9, (200, 40, 40), 300, None), (70, (24, 24), 48, "silu"), (270, (40,), 136, None)],
+    [
+        (9, (200, 40, 40), 300, None),
+        (70, (24, 24), 48, "silu"),
+        (270, (40,), 136, None),
+        (NARROW_TOKENS + 3, (24,), 40, None),
+    ],
 )
 def test_each_token_gets_its_own_adapter(tokens, sizes, inputs, gated, dtype, device, assert_near):
     slot_of = mixture(tokens, 3)
@@ -59,7 +65,7 @@ def test_each_token_gets_its_own_adapter(tokens, sizes, inputs, gated, dtype, de
 
 
 @pytest.mark.parametrize("slots", [1, 5, 300])
-@pytest.mark.parametrize("tokens", [1, 2, 17, 256, 257, 1000])
+@pytest.mark.parametrize("tokens", [1, 2, 17, 256, NARROW_TOKENS, NARROW_TOKENS + 1])
 def test_tiles_cover_each_token_once_and_mix_no_slots(tokens, slots):
     slot_of = mixture(tokens, slots)
     order, table = cut_tiles(slot_of, slots)
