@@ -214,7 +214,8 @@ spec:
                   stepTokens:
                     minimum: 1
                     type: integer
-                    description: 'Most tokens computed in one step. Default: 8192 on a GPU, 512 on a CPU.'
+                    description: 'Most tokens computed in one step. Default: 8192 on a GPU, or 16384 for a model
+                      under 2 GiB; 512 on a CPU.'
                   attention:
                     description: 'Attention backend. `auto` is the first of these that works on the device. Default:
                       `auto`.'
@@ -547,7 +548,8 @@ spec:
                       stepTokens:
                         minimum: 1
                         type: integer
-                        description: 'Most tokens computed in one step. Default: 8192 on a GPU, 512 on a CPU.'
+                        description: 'Most tokens computed in one step. Default: 8192 on a GPU, or 16384 for a model
+                          under 2 GiB; 512 on a CPU.'
                       attention:
                         description: 'Attention backend. `auto` is the first of these that works on the device.
                           Default: `auto`.'
@@ -775,7 +777,8 @@ spec:
                       stepTokens:
                         minimum: 1
                         type: integer
-                        description: 'Most tokens computed in one step. Default: 8192 on a GPU, 512 on a CPU.'
+                        description: 'Most tokens computed in one step. Default: 8192 on a GPU, or 16384 for a model
+                          under 2 GiB; 512 on a CPU.'
                       attention:
                         description: 'Attention backend. `auto` is the first of these that works on the device.
                           Default: `auto`.'
@@ -1003,7 +1006,8 @@ spec:
                       stepTokens:
                         minimum: 1
                         type: integer
-                        description: 'Most tokens computed in one step. Default: 8192 on a GPU, 512 on a CPU.'
+                        description: 'Most tokens computed in one step. Default: 8192 on a GPU, or 16384 for a model
+                          under 2 GiB; 512 on a CPU.'
                       attention:
                         description: 'Attention backend. `auto` is the first of these that works on the device.
                           Default: `auto`.'

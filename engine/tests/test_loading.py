@@ -14,9 +14,10 @@ from tandem.bench.limits import Ceilings, step_limit
 from tandem.config.engine import EngineSettings
 from tandem.config.errors import SetupError
 from tandem.layers.linear import Linear
+from tandem.layers.parts import Parts
 from tandem.models import llama
 from tandem.runner import memory, warmup_command
-from tandem.runner.build import load_runner
+from tandem.runner.build import choose_step_tokens, load_runner
 from tandem.runner.load import load_model
 from tandem.worker.engine import Engine
 from tandem_kernels.attention import Softmax
@@ -173,6 +174,16 @@ def test_the_cache_follows_free_memory_and_only_a_default_context_shrinks():
     assert size(10**6, kv_tokens=4096, max_model_len=4096) == (256, 4096)
     with pytest.raises(SetupError, match=r"maxModelLen.* to 1600"):
         size(10**5, max_model_len=4096)
+
+
+@pytest.mark.parametrize(
+    ("gigabytes", "place", "given", "tokens"),
+    [(1.2, "cuda", None, 16384), (16, "cuda", None, 8192), (1.2, "cpu", None, 512), (1.2, "cuda", 300, 300)],
+)
+def test_only_a_small_model_on_a_gpu_gets_longer_steps(gigabytes, place, given, tokens):
+    whole = Parts(torch.device("meta"), torch.bfloat16, TRITON)
+    whole.tensor("weights", int(gigabytes * 1e9) // 2)
+    assert choose_step_tokens(whole, torch.device(place), EngineSettings(step_tokens=given)) == tokens
 
 
 def test_one_batch_times_each_size_beside_its_limit_and_writes_both_profiles(tmp_path, capsys):

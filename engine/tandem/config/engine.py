@@ -121,7 +121,10 @@ class EngineSettings(Settings):
     )
     max_running: int = Field(512, ge=1, le=4096, description="Most requests that a worker runs at once.")
     step_tokens: int | None = Field(
-        None, ge=1, description="Most tokens computed in one step. Default: 8192 on a GPU, 512 on a CPU."
+        None,
+        ge=1,
+        description="Most tokens computed in one step. Default: 8192 on a GPU, or 16384 for a model under "
+        "2 GiB; 512 on a CPU.",
     )
     attention: Literal["auto", "flashinfer", "triton", "torch"] = Field(
         "auto", description="Attention backend. `auto` is the first of these that works on the device."

@@ -55,6 +55,7 @@ MakePipeline = Callable[[Model], Pipeline]
 PAGE_SIZE = {"cuda": 64, "cpu": 16}
 TILE_TOKENS = {"cuda": 256, "cpu": 1}
 STEP_TOKENS = {"cuda": 8192, "cpu": 512}
+SMALL_MODEL_BYTES = 2 << 30
 TUNED_FROM_BYTES = 1 << 29  # a smaller model's steps are mostly launches, whatever the kernels
 
 
@@ -105,11 +106,17 @@ def make_runner(loaded: Loaded, settings: EngineSettings, progress: Progress) ->
     return _generator(loaded, layout, alone, settings, progress)
 
 
+def choose_step_tokens(whole: Parts, device: torch.device, settings: EngineSettings) -> int:
+    """A full step is launched op by op. A small model's must be longer, or its GPU would wait for that."""
+    is_small = device.type == "cuda" and whole.weight_bytes < SMALL_MODEL_BYTES
+    return settings.step_tokens or STEP_TOKENS[device.type] * (2 if is_small else 1)
+
+
 def _lay_out(loaded: Loaded, model: Model, settings: EngineSettings, progress: Progress) -> Layout:
     """Every rank of a worker gets as many pages as the one with the least room."""
     parts, context, ranks = loaded.parts, loaded.context, loaded.parts.ranks
     device, kernels, vocab = parts.device, parts.kernels, model.vocab_size
-    page_size, step_tokens = PAGE_SIZE[device.type], settings.step_tokens or STEP_TOKENS[device.type]
+    page_size, step_tokens = PAGE_SIZE[device.type], choose_step_tokens(loaded.whole, device, settings)
     rows = min(settings.max_running, step_tokens)
     draws = most_draws(rows, step_tokens, context, settings)
     models = [parts, loaded.draft.parts] if loaded.draft else [parts]
@@ -123,7 +130,7 @@ def _lay_out(loaded: Loaded, model: Model, settings: EngineSettings, progress: P
     for each in models:
         if device.type == "cuda" and generates and each.weight_bytes > TUNED_FROM_BYTES:
             progress("tuning kernels (seconds the first time; `tandem warmup` does it ahead)")
-            tune_products(each, settings)
+            _tune_products(each, step_tokens, settings)
     experts = start_experts(parts)
     # Rows take memory by the context, so they are made no longer than any cache could be.
     room = step_tokens + spare_tokens(model)
@@ -229,14 +236,13 @@ def _encoder_runner(
     return PoolingRunner(capacity, residence, partial(encoder_trunk, model, parts.device), pooler)
 
 
-def tune_products(parts: Parts, settings: EngineSettings) -> tuning.Timings:
+def _tune_products(parts: Parts, step_tokens: int, settings: EngineSettings) -> None:
     """Choose the matrix methods for each size that a step is padded to. The first start has to time them."""
-    step_tokens = settings.step_tokens or STEP_TOKENS["cuda"]
     by_tokens = sorted({*sizes_up_to(step_tokens), step_tokens // 2 or 1, step_tokens})
     sizes = dict.fromkeys(parts.linears, by_tokens)
     if parts.head:
         sizes[parts.head] = sizes_up_to(min(settings.max_running, step_tokens))
-    return tuning.tune(sizes, tuning.tuning_file(use_kernel_cache(settings.kernel_cache), parts.device))
+    tuning.tune(sizes, tuning.tuning_file(use_kernel_cache(settings.kernel_cache), parts.device))
 
 
 def _working_bytes(parts: Parts, vocab_size: int, rows: int, step_tokens: int) -> int:

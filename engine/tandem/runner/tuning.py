@@ -20,7 +20,6 @@ from tandem_kernels import matmul, matmul_choice
 from tandem_kernels.matmul import Method
 
 LAUNCHES = 12  # in a timed chain, over different layers' weights so that L2 does not hold them
-Timings = dict[str, dict[Method, float]]  # seconds, by tokens and kind of product, and by method
 
 
 def tuning_file(cache: Path, device: torch.device) -> Path:
@@ -29,7 +28,7 @@ def tuning_file(cache: Path, device: torch.device) -> Path:
     return cache / f"matmul-{xxhash.xxh3_64_hexdigest(sources + setting.encode())}.json"
 
 
-def tune(sizes: dict[Linear, list[int]], file: Path) -> Timings:
+def tune(sizes: dict[Linear, list[int]], file: Path) -> None:
     """Give each product its fastest method for each of its sizes. Only what `file` lacks is timed."""
     kinds: dict[str, list[Linear]] = {}
     for linear in sizes:
@@ -52,7 +51,6 @@ def tune(sizes: dict[Linear, list[int]], file: Path) -> Timings:
     for kind, alike in kinds.items():
         for linear in alike:
             linear.tuned = [(tokens, known[f"{tokens} {kind}"]) for tokens in sizes[alike[0]]]
-    return timings
 
 
 def _kind(linear: Linear) -> str:
