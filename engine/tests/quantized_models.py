@@ -245,7 +245,7 @@ def finish(writer):
     writer.close()
 
 
-def write_gguf(source, root, kind_of, rule="gpt-2"):
+def write_gguf(source, root, kind_of, rule="gpt-2", floats=()):
     """As llama.cpp's converter would. `kind_of` names a matrix's type from its name in the file."""
     from transformers import AutoConfig
     from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
@@ -270,6 +270,8 @@ def write_gguf(source, root, kind_of, rule="gpt-2"):
         writer.add_rope_scaling_type(gguf.RopeScalingType.YARN)
         writer.add_rope_scaling_factor(rope["factor"])
         writer.add_rope_scaling_orig_ctx_len(rope["original_max_position_embeddings"])
+    for key, value in floats:
+        writer.add_float32(f"{architecture}.{key}", value)
     if architecture == "qwen3moe":
         writer.add_expert_count(config.num_experts)
         writer.add_expert_used_count(config.num_experts_per_tok)

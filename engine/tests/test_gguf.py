@@ -48,6 +48,21 @@ def test_a_file_equals_the_weights_that_its_library_reads(family, usual, others,
     assert_equal_and_packed(load(file), exact)
 
 
+@pytest.mark.parametrize("key", ["rope.scaling.factor", "rope.scale_linear"])
+def test_a_rope_factor_with_no_type_is_linear(key, tmp_path):
+    rope = {"rope_parameters": {"rope_type": "linear", "rope_theta": 1e4, "factor": 4.0}}
+    source = save_model(tmp_path / "source", **SHAPES["llama"] | SIZES | rope)
+    file, exact = write_gguf(source, tmp_path, lambda _: "Q8_0", floats=[(key, 4.0)])
+    assert_equal_and_packed(load(file), exact)
+
+
+def test_an_unusual_rope_setting_is_refused(tmp_path):
+    unusual = [("rope.scaling.yarn_beta_fast", 8.0)]
+    file, _ = write_gguf(tiny_model("qwen3"), tmp_path, lambda _: "F32", floats=unusual)
+    with pytest.raises(SetupError, match="yarn_beta_fast is not 32"):
+        load(file)
+
+
 def read_back(tmp_path, fill):
     writer = gguf.GGUFWriter(tmp_path / "vocabulary.gguf", "llama")
     fill(writer)

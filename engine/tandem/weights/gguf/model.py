@@ -33,6 +33,15 @@ _IN_LAYER = {
     "ffn_down_exps": "mlp.experts.{}.down_proj",
 }
 _ROPE_FACTORS = "rope_freqs.weight"
+_USUAL_SCALING = {  # any other value would change the angles in a way that is not followed here
+    "alpha": 0,
+    "attn_factor": 1,
+    "yarn_attn_factor": 1,
+    "yarn_beta_fast": 32,
+    "yarn_beta_slow": 1,
+    "yarn_ext_factor": -1,
+    "yarn_log_multiplier": 0,
+}
 
 
 def named_tensors(header: Header) -> dict[str, Entry]:
@@ -105,13 +114,19 @@ def config_of(header: Header, file: Path) -> dict[str, Any]:
 
 
 def _rope(own: dict[str, Any], factors: Entry | None, head_dim: int, file: Path) -> dict[str, Any]:
-    theta, scaling = own.get("rope.freq_base", 10000.0), own.get("rope.scaling.type", "none")
+    for key, usual in _USUAL_SCALING.items():
+        if own.get(f"rope.scaling.{key}", usual) != usual:
+            raise ValueError(f"its rope.scaling.{key} is not {usual}, and no other is supported")
+    theta = own.get("rope.freq_base", 10000.0)
+    # As in llama.cpp, a factor with no type is linear. Older files have it under the second name.
+    factor = own.get("rope.scaling.factor") or own.get("rope.scale_linear") or 1.0
+    scaling = own.get("rope.scaling.type", "none" if factor == 1 else "linear")
     if factors:
         found = np.fromfile(file, np.float32, factors.size // 4, offset=factors.start)
         return {"rope_theta": theta, **_llama3(found, theta, head_dim)}
     if scaling == "none":
         return {"rope_theta": theta, "rope_type": "default"}
-    rope = {"rope_theta": theta, "rope_type": scaling, "factor": own["rope.scaling.factor"]}
+    rope = {"rope_theta": theta, "rope_type": scaling, "factor": factor}
     if scaling == "yarn":
         rope["original_max_position_embeddings"] = own["rope.scaling.original_context_length"]
     elif scaling != "linear":
