@@ -77,9 +77,17 @@ def test_a_head_that_does_not_fit_in_memory_is_refused(monkeypatch):
         Runners(model, "cpu", **settings)
 
 
-@pytest.mark.parametrize("engine", [{"kvCacheDtype": "fp8"}, {"speculate": "eagle", "draftModel": "a/b"}])
+@pytest.mark.parametrize(
+    "engine",
+    [
+        {"kvCacheDtype": "fp8"},
+        {"quantization": "fp8"},
+        {"dtype": "float16"},
+        {"speculate": "eagle", "draftModel": "a/b"},
+    ],
+)
 def test_pools_that_could_not_share_pages_are_refused(engine):
     pools = {"model": "a/c", "prefill": {}, "decode": {"engine": {"draftTokens": 2}}}
     assert ServiceSpec.model_validate(pools | {"engine": engine}).engine_of("decode").draft_tokens == 2
     with pytest.raises(ValueError, match="could not share pages"):
-        ServiceSpec.model_validate(pools | {"decode": {"engine": engine}})
+        ServiceSpec.model_validate(pools | {"engine": {"dtype": "bfloat16"}, "decode": {"engine": engine}})

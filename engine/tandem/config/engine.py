@@ -156,10 +156,11 @@ def check_speculation(engine: EngineSettings) -> None:
 def check_same_pages(prefill: EngineSettings, decode: EngineSettings) -> None:
     """Or no request would ever be split."""
     first, second = (
-        (e.kv_cache_dtype, e.window_cache, e.draft_model, e.speculate == "mtp") for e in (prefill, decode)
+        (e.quantization, e.kv_cache_dtype, e.window_cache, e.draft_model, e.speculate == "mtp")
+        for e in (prefill, decode)
     )
-    if first != second:
+    if first != second or len({prefill.dtype, decode.dtype} - {"auto"}) > 1:
         raise ValueError(
-            "prefill and decode could not share pages: set kvCacheDtype, windowCache, draftModel and "
-            "`speculate: mtp` in engine, for both"
+            "prefill and decode could not share pages: set dtype, quantization, kvCacheDtype, windowCache, "
+            "draftModel and `speculate: mtp` in engine, for both"
         )
