@@ -105,6 +105,17 @@ def test_a_refused_adapter_leaves_the_old_one_serving(rig, tuned, tmp_path):
     assert rig.complete(**body("first"))[0] == text_of(tuned["uneven"].merged)
 
 
+def test_a_router_with_no_worker_holds_a_request_until_its_adapter_is_named(tuned):
+    """As when it has restarted beside a service that sleeps, whose worker the operator tells afterwards."""
+    with run_rig(tiny_model(), 1, ["--kv-tokens=2048", "--dtype=float32", "--lora-slots=1"]) as rig:
+        listener = Listener(rig.router, body("late"))
+        wait_until(lambda: rig.router.metric("waiting_requests") == 1)
+        rig.restart("mixed")
+        load(rig, "late", tuned["some"].path).raise_for_status()
+        assert listener.text() == text_of(tuned["some"].merged)
+        assert rig.router.http.post("/v1/completions", json=body("other")).status_code == 404
+
+
 def test_a_request_for_an_adapter_that_no_worker_can_read_fails_without_retries(rig):
     def tell(since, adapter):
         names = {"names": {"lost": Named(since, adapter)}}

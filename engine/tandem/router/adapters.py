@@ -3,12 +3,16 @@
 So a name lasts for as long as one router or worker does.
 """
 
+import asyncio
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from tandem.protocol.adapters import Adapter, Named, newer
 from tandem.router.freshness import SLOW_SECONDS
 from tandem.router.link import Link
+
+NAMING_SECONDS = 12.0  # the operator names a new worker's adapters within two of its rounds
+POLL_SECONDS = 0.1
 
 
 class Catalogue:
@@ -31,6 +35,14 @@ class Catalogue:
         news = newer(link.status.adapters, self.names) if link.status else {}
         self.names |= news
         return [one for one in (links if news else [link]) if self._unknown_to(one)]
+
+    async def wait_for(self, name: str, ready: Callable[[], list[Link]]) -> None:
+        """Until the name is known, or workers are ready and it can no longer be expected."""
+        while name not in self.names and not ready():
+            await asyncio.sleep(POLL_SECONDS)
+        until = time.monotonic() + NAMING_SECONDS * any(link.takes_adapters for link in ready())
+        while name not in self.names and time.monotonic() < until:
+            await asyncio.sleep(POLL_SECONDS)
 
     async def tell(self, link: Link) -> None:
         """A worker that does not answer is told again when it is next connected."""

@@ -11,7 +11,7 @@ token once and in order, whatever a worker that was given up on still sends.
 import asyncio
 import contextlib
 import logging
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from time import monotonic
 
 from tandem.config.router import RouterSettings
@@ -62,15 +62,26 @@ class Dispatcher:
         Raises `Overloaded`.
         """
         if self.fleet.limits is None:
-            if refusal := admission.refusal(self.metrics.held, self._settings.max_waiting, []):
-                raise refusal
-            self.metrics.held += 1
-            try:
-                with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(self._has_limits.wait(), self._settings.worker_wait_seconds)
-            finally:
-                self.metrics.held -= 1
+            await self._hold(self._has_limits.wait)
         return self.fleet.limits
+
+    async def learn_name(self, name: str) -> bool:
+        """Only workers know the adapters, so with none ready this waits like `limits`. False if none came."""
+        if name in self.adapters.names or self.fleet.ready():
+            return True
+        await self._hold(lambda: self.adapters.wait_for(name, self.fleet.ready))
+        return name in self.adapters.names or bool(self.fleet.ready())
+
+    async def _hold(self, wait: Callable[[], Awaitable[object]]) -> None:
+        """It counts as a waiting request meanwhile, which wakes a service that has no workers."""
+        if refusal := admission.refusal(self.metrics.held, self._settings.max_waiting, []):
+            raise refusal
+        self.metrics.held += 1
+        try:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(wait(), self._settings.worker_wait_seconds)
+        finally:
+            self.metrics.held -= 1
 
     def start(self, stream: Stream) -> None:
         ready = [link.load for link in self.fleet.ready()]

@@ -49,7 +49,7 @@ class Metrics:
 
         self.first_token = Durations(FIRST_TOKEN_BOUNDS)
         self.between_tokens = Durations(BETWEEN_TOKENS_BOUNDS)
-        self.held = 0  # requests that wait for the first worker ever, and are no stream yet
+        self.held = 0  # requests that wait for a worker's limits or adapters, and are no stream yet
         self.requests = self._counter("requests", "Generation requests that ended, by HTTP status.", "status")
         self.recoveries = self._counter("recoveries", "Times that a worker's part was taken over.", "cause")
         self.splits = self._counter("split_requests", "Requests sent to a prefill and a decode worker.")

@@ -80,7 +80,10 @@ class Served:
             call = Call(self, http)
             try:
                 call.body = call.exchange.body = await read_body(http)
-                return await route(call)
+                try:
+                    return await route(call)
+                except Overloaded as error:
+                    raise overloaded(str(error), error.retry_after) from None
             except ApiError as error:
                 call.exchange.error = error.with_traceback(None)
                 self.dispatcher.metrics.requests.labels(error.status).inc()
@@ -98,13 +101,16 @@ class Call:
         self.model = served.name
         self._adapter: Adapter | None = None
 
-    def choose(self, model: str | None) -> None:
+    async def choose(self, model: str | None) -> None:
+        dispatcher = self.served.dispatcher
+        if model and model != self.served.name and not await dispatcher.learn_name(model):
+            raise unavailable(dispatcher.no_worker)
         self._adapter, self.model = self.served.check_name(model), model or self.model
 
     async def parse(self, kind: type[B]) -> B:
         request = await self.work(parse, kind, self.body, inline_bytes=PARSE_INLINE_BYTES)
         if isinstance(request, Addressed):
-            self.choose(request.model)
+            await self.choose(request.model)
         return request
 
     async def work(
@@ -119,11 +125,7 @@ class Call:
     async def limits(self, *tasks: str) -> Limits:
         """What the workers can take, once one is ready. Their model must have one of `tasks`, if any."""
         dispatcher = self.served.dispatcher
-        try:
-            limits = await dispatcher.limits()
-        except Overloaded as error:
-            raise overloaded(str(error), error.retry_after) from None
-        if limits is None:
+        if (limits := await dispatcher.limits()) is None:
             raise unavailable(dispatcher.no_worker)
         if tasks and (task := limits.abilities.task) not in tasks:
             raise unsupported(f"this model cannot {tasks[0]}: use {ROUTES_OF_TASK[task]}", "model")

@@ -27,7 +27,7 @@ async def chat(call: Call) -> Response:
 async def responses(call: Call) -> Response:
     served = call.served
     request, as_chat = await call.work(lambda: read_responses(decode(call.body)))
-    call.choose(request.model)
+    await call.choose(request.model)
     [choice] = (await _prepared(call, as_chat, responses=True)).choices
     return call.answer(ResponsesShape(call.model, served.tokenizer, request, as_chat, choice), request.stream)
 
