@@ -64,7 +64,10 @@ def _matched(patterns: dict[str, Any], module: str, default: Any) -> Any:
 
 def read_adapter_config(folder: str) -> AdapterConfig:
     if not (os.path.isabs(folder) and os.path.isdir(folder)):
-        raise SetupError(f"{folder!r:.200} is not the absolute path of a folder that the worker sees")
+        raise SetupError(
+            f"{folder!r:.200} is not the absolute path of a folder that the worker sees. "
+            "An adapter is not fetched from the hub: download it first"
+        )
     path = Path(folder, CONFIG)
     try:
         given = json.loads(read_text(path))

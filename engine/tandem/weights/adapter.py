@@ -79,7 +79,7 @@ def _by_module(tensors: dict[str, Tensor], fit: Fit, file: Path) -> dict[str, di
     modules: dict[str, dict[str, Tensor]] = {}
     for key, tensor in tensors.items():
         if not ((match := KEY.fullmatch(key)) and match[1] in fit.shapes):
-            kinds = ", ".join(sorted({name.rpartition(".")[2] for name in fit.shapes}))
+            kinds = ", ".join(sorted({re.sub(r".*layers\.\d+\.", "", name) for name in fit.shapes}))
             raise SetupError(
                 f"{file} has {key:.200}: {OTHER_MODEL}, or for a module that cannot be adapted. "
                 f"Those that can are the layers' {kinds}"

@@ -43,7 +43,8 @@ class Body(BaseModel):
                 if given.get(ours) not in (None, value) or kept.setdefault(ours, value) != value:
                     raise ApiError(f"`{name}` and `{ours}` are one field: give only one", name)
             elif not any(_same(value, neutral) for neutral in cls.NEUTRAL.get(name, ())):
-                raise unsupported(f"`{name:.100}` is not supported: leave it out", name[:100])
+                way_out = "name the adapter in `model`" if name == "lora_path" else "leave it out"
+                raise unsupported(f"`{name:.100}` is not supported: {way_out}", name[:100])
         return kept
 
 
