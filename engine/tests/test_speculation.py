@@ -141,6 +141,16 @@ def test_grammars_stops_penalties_and_seeds_give_what_they_give_without_drafts(c
     assert (accepted_share(engine) > chance / 3) == (chance > 0)
 
 
+@pytest.mark.parametrize("name", ["draft", "eagle", "eagle3", "mtp"])
+def test_a_drafter_with_pages_runs_past_stops_and_into_a_grammar(name):
+    model, settings, _ = method(name)
+    plain, runner = run(Engine(Runners(model, "cpu")()), steered()), Runners(model, "cpu", **settings)()
+    Meddler(runner).expect([ask.prompt + ask.output + [VOCAB - 1] * 4 for ask in plain], 0.8)
+    drafted = run(engine := Engine(runner), steered())
+    assert [(ask.output, ask.ended.reason) for ask in drafted] == [(a.output, a.ended.reason) for a in plain]
+    assert accepted_share(engine) > 0.2
+
+
 def test_a_grammar_that_fails_only_after_a_draft_draws_again(runners, meddler, monkeypatch):
     class Failing:
         """An executor whose copies of matchers all fail."""
@@ -182,13 +192,37 @@ def test_a_draft_never_passes_the_context_and_streams_survive_preemption():
     assert accepted_share(engine) == 1
 
 
+@pytest.mark.parametrize("name", ["ngram", "eagle", "eagle3", "mtp"])
+def test_no_method_drafts_past_the_context(name):
+    model, settings, _ = method(name)
+    runner = Runners(model, "cpu", **settings, max_model_len=48)()
+    texts = [reference_tokens(model, prompt, 48 - len(prompt)) for prompt in PROMPTS]
+    Meddler(runner).expect([prompt + text for prompt, text in zip(PROMPTS, texts, strict=True)], 1)
+    assert (engine := Engine(runner)).generate(PROMPTS, 99) == texts
+    assert accepted_share(engine) == 1
+
+
 def test_sampled_text_has_the_models_distribution_and_not_the_drafters(tmp_path):
-    """The second token is drawn where a draft is judged, and the third after an accepted one."""
-    model, count, draft = tiny_model(), 600, shutil.copytree(tiny_model(), tmp_path / "draft")
+    model, draft = tiny_model(), shutil.copytree(tiny_model(), tmp_path / "draft")
     tensors = load_file(draft / "model.safetensors")
     tensors["lm_head.weight"] += torch.randn(VOCAB, 64, generator=torch.Generator().manual_seed(0)) * 0.04
     save_file(tensors, draft / "model.safetensors")
-    engine = Engine(Runners(model, "cpu", speculate="draft", draft_model=str(draft), max_running=16)())
+    check_distribution(
+        model, Runners(model, "cpu", speculate="draft", draft_model=str(draft), max_running=16)()
+    )
+
+
+@pytest.mark.parametrize("name", ["ngram", "eagle", "eagle3", "mtp"])
+def test_sampled_text_has_the_models_distribution_though_drafts_favour_the_likeliest(name):
+    model, settings, _ = method(name)
+    runner = Runners(model, "cpu", **settings, max_running=16, draft_tokens=1)()
+    Meddler(runner).expect([PROMPTS[0] + reference_tokens(model, PROMPTS[0], 4)], 1)
+    check_distribution(model, runner)
+
+
+def check_distribution(model, runner):
+    """The second token is drawn where a draft is judged, and the third after an accepted one."""
+    engine, count = Engine(runner), 600
     samplings = [Sampling(seed, temperature=0.7, top_k=2) for seed in range(count)]
     found = Counter(tuple(text[:3]) for text in engine.generate([PROMPTS[0]] * count, 4, samplings))
 

@@ -51,7 +51,7 @@ def mixture(tokens, slots):
     ("tokens", "sizes", "inputs", "gated"),
     [
         (9, (200, 40, 40), 300, None),
-        (70, (24, 24), 48, "silu"),
+        (70, (300, 300), 48, "silu"),
         (270, (40,), 136, None),
         (NARROW_TOKENS + 3, (24,), 40, None),
     ],
