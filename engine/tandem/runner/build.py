@@ -225,7 +225,7 @@ def _encoder_runner(
 ) -> PoolingRunner:
     """An encoder caches nothing, so its pages hold nothing, and there are enough for every row."""
     parts, context = loaded.parts, loaded.context
-    step_tokens = max(context, settings.step_tokens or STEP_TOKENS[parts.device.type])
+    step_tokens = max(context, choose_step_tokens(loaded.whole, parts.device, settings))
     rows = min(settings.max_running, step_tokens)
     pool = torch.zeros(4 * rows, 16, dtype=torch.uint8, device=parts.device)
     residence = Residence(parts, pool, loaded.origin)
