@@ -238,7 +238,7 @@ def _encoder_runner(
 
 def _tune_products(parts: Parts, step_tokens: int, settings: EngineSettings) -> None:
     """Choose the matrix methods for each size that a step is padded to. The first start has to time them."""
-    by_tokens = sorted({*sizes_up_to(step_tokens), step_tokens // 2 or 1, step_tokens})
+    by_tokens = sorted({*sizes_up_to(step_tokens), *(step_tokens // part or 1 for part in (4, 2, 1))})
     sizes = dict.fromkeys(parts.linears, by_tokens)
     if parts.head:
         sizes[parts.head] = sizes_up_to(min(settings.max_running, step_tokens))
