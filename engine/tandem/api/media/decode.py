@@ -90,6 +90,10 @@ def _turn(image: Image.Image) -> Image.Transpose | None:
 
 
 def _rgb(image: Image.Image) -> Image.Image:
+    if image.mode in ("I", "F"):
+        raise BadMedia(
+            "its greys are signed, of 32 bits or floats, so white is unknown: save it in 8 or 16 bits"
+        )
     if image.mode.startswith("I"):  # 16 bits of grey, which `convert` would clip
         deep = np.asarray(image)
         grey = (deep >> 8).clip(0, 255).astype(np.uint8)
@@ -102,6 +106,11 @@ def _rgb(image: Image.Image) -> Image.Image:
     white = Image.new("RGB", image.size, "white")
     white.paste(image, mask=image)
     return white
+
+
+def _corrupt(error: Exception) -> BadMedia:
+    """FFmpeg's errors also carry a number and a file name, which mean nothing to a client."""
+    return BadMedia(f"it is corrupt: {getattr(error, 'strerror', None) or error!s:.200}")
 
 
 class Video:
@@ -119,8 +128,12 @@ class Video:
             raise BadMedia("it is corrupt, or in none of the formats MP4, MOV, WebM, Matroska")
         self._errors = (av.FFmpegError, UnicodeError)
         limit = {"max_pixels": str(2 * MAX_FRAME_PIXELS)}  # a frame may be larger than the header says
+        # A title that is no UTF-8 must not matter. PyAV 19 dropped the argument for that.
+        lenient: dict[str, Any] = (
+            {"metadata_errors": "ignore"} if int(av.__version__.split(".")[0]) < 19 else {}
+        )
         try:
-            self._file: Any = av.open(io.BytesIO(data), format=kind, options=limit, metadata_errors="ignore")
+            self._file: Any = av.open(io.BytesIO(data), format=kind, options=limit, **lenient)
             if not self._file.streams.video or not self._file.streams.video[0].codec_context:
                 raise BadMedia("it has no video track that can be decoded")
             track: Any = self._file.streams.video[0]
@@ -129,7 +142,7 @@ class Video:
             _check_size(track.codec_context.width, track.codec_context.height, MAX_FRAME_PIXELS)
             self._times, self._keys = self._index()
         except self._errors as error:
-            raise BadMedia(f"it is corrupt: {error!s:.200}") from None
+            raise _corrupt(error) from None
         self.frames = count = len(self._times)
         span = float((self._times[-1] - self._times[0]) * track.time_base)
         self.seconds = span * count / (count - 1) if span else 1.0
@@ -159,7 +172,7 @@ class Video:
         try:
             return [shrink(self._upright(frame)) for frame in self._frames_at(wanted)]
         except self._errors as error:
-            raise BadMedia(f"it is corrupt: {error!s:.200}") from None
+            raise _corrupt(error) from None
 
     def _upright(self, frame: Any) -> Image.Image:
         image, stretch = frame.to_image(), self._track.sample_aspect_ratio or 1
