@@ -9,6 +9,7 @@ import base64
 import contextlib
 import io
 import os
+import re
 import signal
 import socket
 import struct
@@ -136,6 +137,8 @@ BAD_PICTURES = {
     "cut jpeg": (saved(CLEAN, "JPEG")[:-300], "corrupt"),
     "large": (png_of_size(8000, 8000), "8000x8000 pixels are over the limit"),
     "bomb": (png_of_size(100_000, 100_000), "pixels are over the limit"),
+    "floats": (saved(Image.new("F", (4, 4), 0.5), "TIFF"), "white is unknown"),
+    "32 bits": (saved(Image.new("I", (4, 4), 200), "TIFF"), "white is unknown"),
     "sliver": (png_of_size(1, 40_000), "200 to 1"),
 }
 
@@ -208,7 +211,7 @@ class TestVideosAsPeopleSendThem:
 
 def test_a_bad_video_is_refused_with_its_cause(monkeypatch):
     good = filmed(fading(9))
-    for data, cause in ((saved(CLEAN), "none of the formats"), (good[: len(good) // 3], "corrupt")):
+    for data, cause in ((saved(CLEAN), "none of the formats"), (good[: len(good) // 3], "corrupt: [A-Z]")):
         with pytest.raises(BadMedia, match=cause):
             Video(data)
     monkeypatch.setattr(decode, "MAX_FRAMES", 9)
@@ -293,6 +296,13 @@ def test_a_library_outlives_its_processes_and_bounds_each_request(qwen, monkeypa
         asyncio.run(main())
     finally:
         shelf.pool.idle.get().end()
+
+
+@pytest.mark.parametrize("networks", ["10.0.0.0/33", "10.0.0", "fd00::/8,10.1.2.3/8"])
+def test_a_network_that_is_malformed_or_wider_than_it_looks_is_refused(networks):
+    assert RouterSettings(media_networks="fd00::/8, 10.1.2.3").media_networks
+    with pytest.raises(ValueError, match=re.escape(networks.split(",")[-1])):
+        RouterSettings(media_networks=networks)
 
 
 def test_only_public_addresses_are_allowed():

@@ -1,10 +1,16 @@
 """A router's settings: part of `spec.router` of an InferenceService, and flags of `tandem serve`."""
 
+from ipaddress import IPv4Network, IPv6Network, ip_network
 from typing import Literal
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from tandem.config.base import Settings
+
+
+def parse_networks(text: str | None) -> list[IPv4Network | IPv6Network]:
+    """10.1.2.3/8 is refused, since it would allow far more than it seems to."""
+    return [ip_network(part.strip()) for part in text.split(",")] if text else []
 
 
 class RouterSettings(Settings):
@@ -60,3 +66,9 @@ class RouterSettings(Settings):
     media_dir: str | None = Field(
         None, min_length=1, description="Folder that `file://` URLs may read from. Default: no local files."
     )
+
+    @field_validator("media_networks")
+    @classmethod
+    def _check_networks(cls, text: str | None) -> str | None:
+        parse_networks(text)
+        return text

@@ -11,7 +11,7 @@ import socket
 import stat
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network, ip_address, ip_network
+from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network, ip_address
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote, unquote, urljoin, urlsplit
@@ -38,15 +38,6 @@ LookUp = Callable[[str, int, int, int], Sequence[Any]]  # as getaddrinfo
 
 class BadMedia(ValueError):
     """Its text goes to the client, after the name of the picture or video."""
-
-
-def parse_networks(text: str | None) -> list[Network]:
-    try:
-        return [ip_network(part.strip(), strict=False) for part in (text or "").split(",") if part.strip()]
-    except ValueError as error:
-        raise SetupError(
-            f"--media-networks takes networks such as 10.0.0.0/8, with commas: {error}"
-        ) from None
 
 
 def is_allowed(host: str, networks: Sequence[Network]) -> bool:

@@ -11,10 +11,10 @@ from pathlib import Path
 from weakref import WeakValueDictionary
 
 from tandem.api.errors import ApiError, overloaded, too_long
-from tandem.api.media.fetch import BadMedia, Fetcher, parse_networks
+from tandem.api.media.fetch import BadMedia, Fetcher
 from tandem.api.media.pool import Job, Pool, Processed
 from tandem.api.schema.content import Link
-from tandem.config.router import RouterSettings
+from tandem.config.router import RouterSettings, parse_networks
 from tandem.protocol.media import MAX_REQUEST_BYTES, Pixels, Sight
 
 MAX_LINKS = 64  # in one request
