@@ -169,6 +169,9 @@ def test_clip_embeds_a_text_or_a_picture():
             [row] = embed(json=body).raise_for_status().json()["data"]
             np.testing.assert_allclose(row["embedding"], expected[0], atol=1e-5)
         assert "one image with nothing beside it" in embed(json={"messages": asking(PICTURE, "a")}).text
+        assert "takes text in `input`" in embed(json={"messages": [{"role": "user", "content": "a"}]}).text
+        for unended in ({"input": [5, 6, 7]}, {"input": "a cat", "add_special_tokens": False}):
+            assert "lacks the end token" in embed(json=unended).text
 
 
 def test_every_rank_of_a_cut_model_gets_the_pictures():

@@ -71,6 +71,8 @@ def _of_inputs(call: Call, request: Inputs, given: Any, limits: Limits) -> list[
         raise ApiError("give either `input` or `messages`", "input")
     if links_of(request.messages or []):
         raise unsupported("this model takes only text: leave images and videos out", "messages")
+    if request.messages and limits.abilities.sight:
+        raise ApiError("this model takes text in `input`, and only an image in `messages`", "messages")
     if request.messages:
         given = call.served.template.render(request.messages, Templated(add_generation_prompt=False))
     special = not request.messages if request.add_special_tokens is None else request.add_special_tokens
@@ -100,8 +102,13 @@ def _choices(
             raise too_long(f"{context}: shorten it, or set `truncate_prompt_tokens`", param)
         if not ids:
             raise ApiError(f"entry {index} of `{param}` gives no tokens", param)
+        prompt = packed(ids, param, limits)
+        if limits.abilities.sight and not media and tokenizer.end_tokens.isdisjoint(ids):
+            raise ApiError(
+                f"entry {index} of `{param}` lacks the end token, at which CLIP embeds a text", param
+            )
         stream = Stream(
-            prompt=packed(ids, param, limits),
+            prompt=prompt,
             max_tokens=0,
             sampling=Sampling(),
             stop_tokens=frozenset(),
