@@ -220,6 +220,12 @@ def test_the_check_passes_and_catches_a_window_that_is_one_too_long(monkeypatch)
     assert one_batch.main(command) == 1
 
 
+@pytest.mark.parametrize("flags", [["--speculate=ngram"], ["--check", "--quantization=fp8"]])
+def test_one_batch_refuses_what_would_make_its_figures_meaningless(flags):
+    with pytest.raises(SetupError, match=f"leave {flags[-1].partition('=')[0]} out"):
+        one_batch.main([str(tiny_model()), *flags])
+
+
 def test_warmup_says_why_it_has_nothing_to_build():
     with pytest.raises(SetupError, match="no kernels to build for a CPU"):
         warmup_command.main([str(tiny_model()), "--device", "cpu"])

@@ -63,6 +63,10 @@ def main(argv: list[str]) -> int:
             raise SetupError(f"--profile: cannot make the folder {args.profile}: {error.strerror}") from None
     # The check needs the memory for transformers' copy of the model.
     settings = from_flags(EngineSettings, args, EngineSettings(kv_tokens=8192) if args.check else None)
+    if settings.speculate:
+        raise SetupError("this benchmark takes one token a step: leave --speculate out, or time a server")
+    if args.check and settings.quantization:
+        raise SetupError("--check compares with the checkpoint's own weights: leave --quantization out")
     with Console(stderr=True).status("starting") as status:
         loaded = load_model(args.model, settings, status.update)
         ceilings = measure_ceilings(loaded.parts.device, loaded.parts.dtype)
