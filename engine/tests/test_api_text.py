@@ -17,6 +17,7 @@ from tandem.api.detokenizer import detokenizers, piece_bytes
 from tandem.api.errors import ApiError
 from tandem.api.offsets import Offsets, offsets_in
 from tandem.api.parsers.tool_formats import CALLS_BEGIN, FORMATS
+from tandem.api.prepare import Preparer, Wishes
 from tandem.api.schema.base import validate
 from tandem.api.schema.chat import ChatRequest
 from tandem.api.shapes.chat import ChatShape
@@ -25,6 +26,7 @@ from tandem.api.template import Template
 from tandem.api.tokenizer import Tokenizer
 from tandem.config.errors import SetupError
 from tandem.config.router import RouterSettings
+from tandem.router.fleet import Limits
 from tandem.weights.source import model_folder
 from tiny_models import SMOL
 
@@ -307,6 +309,14 @@ def test_an_echo_has_a_messages_text_and_nothing_for_its_pictures(bare_tokenizer
     choice = Choice(0, None, bare_tokenizer.detokenizer(), None)
     opening = ChatShape("m", bare_tokenizer, request, [choice]).opening(choice)
     assert json.loads(opening.removeprefix(b"data: "))["choices"][0]["delta"]["content"] == "It is"
+
+
+def test_a_typed_token_beyond_the_models_embedding_is_named():
+    tokenizer = Tokenizer(model_folder(SMOL, weights=False))
+    preparer = Preparer(tokenizer, {}, Limits(100, tokenizer.added_tokens["<|im_end|>"]), 0.0)
+    request = validate(ChatRequest, {"messages": [{"role": "user", "content": "a"}]})
+    with pytest.raises(ApiError, match=r"has <\|im_end\|>, a token that the model lacks"):
+        preparer.add(request, tokenizer.encode("<|im_end|>", False, 100), Wishes("messages"))
 
 
 def test_an_added_token_keeps_its_own_bytes_in_a_byte_level_vocabulary():

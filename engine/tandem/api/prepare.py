@@ -74,7 +74,6 @@ class Preparer:
 
     def add(self, request: Generation, ids: list[Any] | None, wishes: Wishes) -> None:
         """Add the `n` choices of one prompt."""
-        limits = self.limits
         if request.best_of not in (None, request.n):
             raise unsupported("`best_of` is not supported unless it equals `n`: leave it out", "best_of")
         if len(self.choices) + request.n > MAX_STREAMS:
@@ -83,7 +82,7 @@ class Preparer:
         assert ids
         if request is not self._request:
             self._take_settings(request)
-        prompt, sampling = packed(ids, wishes.param, limits), self._sampling(request)
+        prompt, sampling = self._packed(ids, wishes.param), self._sampling(request)
         options = self._options(request, len(ids), max_tokens, wishes)
         for number in range(request.n):
             stream = Stream(
@@ -99,6 +98,15 @@ class Preparer:
                 adapter=self._adapter,
             )
             self.choices.append(self._choice(request, stream, ids if wishes.continues_text else (), wishes))
+
+    def _packed(self, ids: list[int], param: str) -> bytes:
+        try:
+            return packed(ids, param, self.limits)
+        except ApiError:
+            for text, token in self._tokenizer.added_tokens.items():
+                if token >= self.limits.vocab_size and token in ids:  # as Gemma 3 1B's tokenizer has one
+                    raise ApiError(f"`{param}` has {text}, a token that the model lacks", param) from None
+            raise
 
     def _take_settings(self, request: Generation) -> None:
         """Build what may be large once, for all the prompts that share it."""

@@ -60,6 +60,7 @@ def json_records(path: Path, text: str) -> Iterator[tuple[int, Any]]:
             record, at = decoder.raw_decode(text, at)
         except json.JSONDecodeError as error:
             where = f"column {error.colno}" if error.lineno == line else f"line {error.lineno}"
+            where = where if error.pos < len(text) else "the file's end"
             raise unreadable(
                 path, line, f"not valid JSON ({error.msg.removesuffix(' at')} at {where})"
             ) from None

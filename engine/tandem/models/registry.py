@@ -81,6 +81,7 @@ def read_config(folder: Path, trust_remote_code: bool = False) -> tuple[Make | P
         raise SetupError(
             f"the architecture {names[0]} is not supported; these are: {', '.join(ARCHITECTURES)}, "
             f"their embedders and classifiers, {', '.join(ENCODER_ARCHITECTURES)}, "
+            f"the models that see of the types {', '.join(VISION_TYPES)}, "
             "and transformers' other causal language models with standard attention"
         )
     return make, _config(folder)

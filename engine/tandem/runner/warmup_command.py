@@ -29,7 +29,7 @@ def main(argv: list[str]) -> int:
         raise SetupError("warmup needs torch: install Tandem's gpu extra")
     logging.basicConfig(format="%(message)s")
     logging.getLogger("tandem").setLevel(logging.INFO)
-    if args.model:
+    if args.model is not None:
         _start_once(args.model, settings)
     else:
         _build_for(args.arch, settings)
