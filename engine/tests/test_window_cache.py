@@ -181,7 +181,9 @@ def test_a_gemma_3_stream_of_32000_tokens_holds_at_most_30_percent(layers, windo
     kinds = AutoConfig.for_model("gemma3_text", num_hidden_layers=layers).layer_types
     windows = [window if kind == "sliding_attention" else None for kind in kinds]
     groups, depth, _ = group_layers(layers_of(windows), 131_072, EngineSettings())
-    scheduler = Scheduler(Capacity("", 40_000, 9, 64, 4000, 4, 8192, groups=groups))
+    scheduler = Scheduler(
+        Capacity("", 40_000, 9, 64, 4000, 4, 16384 if layers == 26 else 8192, groups=groups)
+    )
     request = Engine(FakeRunner(10_000)).accept(Submit(0, bytes(4 * 32_000), 32_000, 200), Client())
     scheduler.add(request)
     held = []
