@@ -11,6 +11,7 @@ import xxhash
 from torch import Tensor
 
 from tandem.config.errors import SetupError
+from tandem.config.memory_file import memory_file
 from tandem.models.pooled import renamed
 from tandem.runner.residence import Residence, Stored, open_checkpoint
 from tandem.weights import checkpoint
@@ -36,7 +37,7 @@ class Update:
     def append(self, data: bytes) -> None:
         """Raises `SetupError`."""
         if self._file is None:
-            self._file = open(os.memfd_create("weights"), "wb")  # noqa: SIM115
+            self._file = memory_file("weights")
         most = 4 * sum(target.numel() for target in self._residence.parts.targets.values())
         if self._file.tell() + len(data) > 2 * most + HEADER_BYTES:  # a tied matrix may come twice
             raise SetupError("the tensors are larger than the whole model")

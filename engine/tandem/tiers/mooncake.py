@@ -18,6 +18,7 @@ from typing import Any
 import torch
 
 from tandem.config.errors import SetupError
+from tandem.config.memory_file import memory_file
 from tandem.parallel.pages import Pages
 from tandem.tiers.peer_messages import PEER_SECONDS
 from tandem.tiers.staging import Slot
@@ -159,7 +160,7 @@ class Mooncake:
 @contextmanager
 def _without_false_alarms() -> Iterator[None]:
     """Hold back what the process writes to stderr, native code too, and pass on the other lines."""
-    with _stderr_lock, open(os.memfd_create("stderr"), "w+b") as held, open(os.dup(2), "wb") as stderr:
+    with _stderr_lock, memory_file("stderr") as held, open(os.dup(2), "wb") as stderr:
         os.dup2(held.fileno(), 2)
         try:
             yield

@@ -3,7 +3,6 @@
 Its digest covers every value and scale, and is the same on every rank.
 """
 
-import os
 import re
 import shutil
 from collections.abc import Mapping
@@ -16,6 +15,7 @@ from torch import Tensor
 
 from tandem.config.adapters import WEIGHTS, read_adapter_config
 from tandem.config.errors import SetupError
+from tandem.config.memory_file import memory_file
 from tandem.layers.share import Share
 from tandem.weights.checkpoint import safe_tensors
 
@@ -67,7 +67,7 @@ def read_adapter(folder: str, fit: Fit) -> tuple[str, dict[str, Pair]]:
 
 def _snapshot(file: Path) -> dict[str, Tensor]:
     """From a copy in memory: a mapped file that a trainer cuts short meanwhile would end the process."""
-    with open(os.memfd_create("adapter"), "wb") as copy:
+    with memory_file("adapter") as copy:
         path = shutil.copyfile(file, Path(f"/proc/self/fd/{copy.fileno()}"))
         try:
             return safe_tensors(path)
